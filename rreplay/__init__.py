@@ -1,0 +1,1 @@
+"""Active-active replication for stock Redis and Valkey."""

@@ -1,0 +1,147 @@
+"""RREPLAY frames, the unit that rings store and links carry.
+
+A frame is a stretch of one shard's own writes. Its commands are compressed once, at the origin,
+in one part per set of target sites, so a relay can cut a frame without opening or renumbering it.
+"""
+
+import uuid
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgpack
+import msgspec
+import zstandard
+
+TAG = b"RREPLAY"
+VERSION = 1
+MAX_PATH = 64
+MAX_FRAME_BYTES = 2**31  # Redis's largest value is 512 MB, and a transaction may hold several
+SLOTS = 16384
+
+_NAMESPACE = uuid.UUID("6f0c5c0e-5a0b-4d5e-9c1b-7272706c6179")
+_PREFIX = TAG + bytes([VERSION])
+_HEAD_BYTES = len(_PREFIX) + 4
+
+Origin = str
+"""`site/shard/epoch`: one unbroken run of sequence numbers, starting at 1."""
+
+Position = dict[Origin, int]
+"""The last sequence number of each origin."""
+
+SlotRanges = tuple[tuple[int, int], ...]
+"""Inclusive ranges of hash slots."""
+
+ALL_SLOTS: SlotRanges = ((0, SLOTS - 1),)
+
+Command = list[Any]
+"""A name, the key that it writes, and its arguments."""
+
+Run = tuple[int, list[Command]]
+"""A database and consecutive commands in it."""
+
+
+class FrameError(ValueError):
+    """Bytes that are not a frame of a known version."""
+
+
+class Part(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    targets: tuple[str, ...] | None  # site names; None is every site
+    count: int  # type: ignore[assignment,unused-ignore]  # commands
+    size: int  # bytes once decompressed
+    body: bytes
+
+
+class Frame(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    path: tuple[bytes, ...]  # UUIDs of the sites so far, the origin's first
+    origin: Origin
+    seq: int
+    timestamp: int  # microseconds on the hybrid clock
+    seen: Position  # how far the other origins had been applied when these writes ran
+    slots: SlotRanges  # what the shard owned
+    replication_id: str
+    start_offset: int
+    end_offset: int
+    start_db: int
+    end_db: int
+    parts: tuple[Part, ...]
+
+    @property
+    def count(self) -> int:
+        return sum(part.count for part in self.parts)
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Frame).decode
+_compress = zstandard.ZstdCompressor(level=1).compress
+_decompress = zstandard.ZstdDecompressor().decompress
+
+
+def site_uuid(site: str) -> bytes:
+    return uuid.uuid5(_NAMESPACE, site).bytes
+
+
+def site_of(origin: Origin) -> str:
+    return origin.partition("/")[0]
+
+
+def covers(position: Mapping[Origin, int], other: Mapping[Origin, int]) -> bool:
+    return all(position.get(origin, 0) >= seq for origin, seq in other.items())
+
+
+def encode_frame(frame: Frame) -> bytes:
+    packed = _encode(frame)
+    return b"".join((_PREFIX, zlib.crc32(packed).to_bytes(4), packed))
+
+
+def decode_frame(data: bytes | memoryview) -> Frame:
+    view = memoryview(data)
+    if view[: len(TAG)] != TAG or len(view) < _HEAD_BYTES:
+        raise FrameError("not an RREPLAY frame")
+    if view[len(TAG)] != VERSION:
+        raise FrameError(f"frame version {view[len(TAG)]} is unknown; this agent reads version {VERSION}")
+    packed = view[_HEAD_BYTES:]
+    if zlib.crc32(packed).to_bytes(4) != view[len(_PREFIX) : _HEAD_BYTES]:
+        raise FrameError("frame checksum does not match")
+    try:
+        frame = _decode(packed)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise FrameError(f"malformed frame: {error}") from error
+    if len(frame.path) > MAX_PATH:
+        raise FrameError(f"frame passed more than {MAX_PATH} sites")
+    if not all(part.size >= 0 for part in frame.parts) or unpacked_size(frame) > MAX_FRAME_BYTES:
+        raise FrameError(f"frame unpacks to more than {MAX_FRAME_BYTES} bytes")
+    return frame
+
+
+def unpacked_size(frame: Frame) -> int:
+    return sum(part.size for part in frame.parts)
+
+
+def visit(frame: Frame, site: bytes) -> Frame | None:
+    """The frame with this site's UUID added, or None if it has been here: that is a loop."""
+    if site in frame.path:
+        return None
+    return msgspec.structs.replace(frame, path=(*frame.path, site))
+
+
+def cut_to(frame: Frame, sites: Collection[str]) -> Frame:
+    """The frame without the parts that none of these sites is a target of."""
+    parts = tuple(p for p in frame.parts if p.targets is None or any(t in sites for t in p.targets))
+    return frame if len(parts) == len(frame.parts) else msgspec.structs.replace(frame, parts=parts)
+
+
+def pack_part(runs: list[Run], targets: tuple[str, ...] | None = None) -> Part:
+    # Redis's cmsgpack rejects the bin type, so bytes travel as str everywhere.
+    packed: bytes = msgpack.packb(runs, use_bin_type=False)
+    return Part(targets, sum(len(commands) for _, commands in runs), len(packed), _compress(packed))
+
+
+def unpack_part(part: Part) -> list[Run]:
+    try:
+        if zstandard.frame_content_size(part.body) != part.size:
+            raise FrameError("frame part is not of its stated size")
+        runs: list[Run] = msgpack.unpackb(_decompress(part.body), raw=True)
+    except (zstandard.ZstdError, ValueError) as error:
+        raise FrameError(f"frame part does not unpack: {error}") from error
+    return runs

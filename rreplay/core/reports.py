@@ -1,0 +1,18 @@
+"""What each worker tells every agent about its progress."""
+
+import msgspec
+
+from rreplay.core.frames import Origin, Position, SlotRanges
+
+
+class Report(msgspec.Struct, frozen=True):
+    site: str
+    shard: str
+    slots: SlotRanges
+    origin: Origin  # the one that this worker writes now
+    seq: int  # its last frame
+    applied: Position  # in Redis, its own origin included
+    handled: Position  # applied, and every request in it answered; frames after `seq` cover this
+    master: str  # host:port
+    holder: str  # the agent that holds the lease
+    phase: str = "live"  # or what the worker is recovering from
