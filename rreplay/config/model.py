@@ -90,7 +90,7 @@ class Config(_Settings, frozen=True, kw_only=True):
     publish: tuple[str, ...] = ()
     filter: Filter = Filter()
     routes: tuple[Route, ...] = ()
-    peers: dict[str, Peer] = {}  # noqa: RUF012 (msgspec makes a new one for each instance)
+    peers: dict[str, Peer] = {}
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     warnings: tuple[str, ...] = ()  # for the caller to log, once logging is set up
