@@ -3,6 +3,7 @@
 from rreplay.rdb.dialect import Dialect, dialect_of
 from rreplay.rdb.digest import Digest, string_digest
 from rreplay.rdb.errors import RdbError
+from rreplay.rdb.events import Aux, End, Event, Function, Keys, ModuleAux, Piece, SlotImport
 from rreplay.rdb.payloads import (
     body_commands,
     body_digest,
@@ -15,11 +16,21 @@ from rreplay.rdb.payloads import (
     string_body,
     zset_members,
 )
+from rreplay.rdb.reader import RdbReader
 
 __all__ = [
+    "Aux",
     "Dialect",
     "Digest",
+    "End",
+    "Event",
+    "Function",
+    "Keys",
+    "ModuleAux",
+    "Piece",
     "RdbError",
+    "RdbReader",
+    "SlotImport",
     "body_commands",
     "body_digest",
     "body_type",

@@ -112,6 +112,19 @@ class Cursor:
         self.expansion += max(size - packed_size, 0)
         return value
 
+    def plain_size(self) -> int:
+        """The length of the next string once decompressed, or 0 for an integer. The cursor stays."""
+        start = self.position
+        first = self.peek()
+        if _INT8 <= first <= _INT32:
+            return 0
+        if first == _LZF:
+            self.position += 1
+            self.string_size()
+        size = self.string_size()
+        self.position = start
+        return size
+
     def skip_string(self) -> None:
         first = self.peek()
         if _INT8 <= first <= _INT32:

@@ -14,6 +14,7 @@ from rreplay.rdb.streams import stream
 STRING, PLAIN_SET, PLAIN_HASH, PLAIN_ZSET, MODULE = 0, 2, 4, 5, 7
 INTSET, HASH_LISTPACK, ZSET_LISTPACK, QUICKLIST, SET_LISTPACK = 11, 16, 17, 18, 20
 KEY_METADATA = 243
+ONE_STRING_TYPES = frozenset({STRING, INTSET, HASH_LISTPACK, ZSET_LISTPACK, SET_LISTPACK})
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ _REDIS = _SHARED | {
 _VALKEY = _SHARED | {22: Format("hash", 80, walks.valkey_expiring_hash)}
 
 # Hashes of Redis whose field names are elsewhere in the file. They occur in no payload.
-TEMPLATE_WALKS: dict[int, Callable[[Cursor, walks.Templates], Walk]] = {
+_TEMPLATE_WALKS: dict[int, Callable[[Cursor, walks.Templates], Walk]] = {
     30: walks.template_listpack_hash,
     32: walks.template_array_hash,
 }
@@ -73,3 +74,17 @@ def format_of(type_byte: int, rdb_version: int) -> Format:
     except KeyError:
         cause = f"unknown type in RDB version {rdb_version}; upgrade rreplay or delete the key"
         raise RdbError(cause, type_name=str(type_byte)) from None
+
+
+def has_template(type_byte: int, rdb_version: int) -> bool:
+    return type_byte in _TEMPLATE_WALKS and rdb_version < FIRST_VALKEY_RDB_VERSION
+
+
+def type_name_of(type_byte: int, rdb_version: int) -> str:
+    return "hash" if has_template(type_byte, rdb_version) else format_of(type_byte, rdb_version).type_name
+
+
+def walk_of(cursor: Cursor, type_byte: int, rdb_version: int, templates: walks.Templates) -> Walk:
+    if has_template(type_byte, rdb_version):
+        return _TEMPLATE_WALKS[type_byte](cursor, templates)
+    return format_of(type_byte, rdb_version).walk(cursor)

@@ -17,9 +17,6 @@ from rreplay.rdb.parts import ListElements, Part, ZsetMembers
 
 _FOOTER = struct.Struct("<HQ")
 _ONE_PACKED_NODE = bytes([formats.QUICKLIST, 1, 2])
-_ONE_STRING_TYPES = frozenset(
-    {formats.STRING, formats.INTSET, formats.HASH_LISTPACK, formats.ZSET_LISTPACK, formats.SET_LISTPACK}
-)
 
 
 def payload_of(body: bytes, rdb_version: int) -> bytes:
@@ -127,7 +124,7 @@ def zset_members(payload: bytes) -> list[bytes]:
 
 def body_digest(body: bytes, rdb_version: int) -> bytes:
     try:
-        if body[0] in _ONE_STRING_TYPES:
+        if body[0] in formats.ONE_STRING_TYPES:
             return _one_string_digest(body)
         if body[:3] == _ONE_PACKED_NODE:
             return digest.list_digest(packed.listpack(_last_string(body, 3)))
