@@ -15,7 +15,7 @@ from rreplay.rdb import parts
 from rreplay.rdb.parts import MASK_64
 
 _DOUBLE = struct.Struct("<d").pack
-_TWO_NUMBERS = struct.Struct("<QQ").pack
+_FINAL = struct.Struct(">Q").pack
 
 _HLL_MAGIC = b"HYLL"
 _HLL_HEADER_BYTES, _HLL_REGISTERS = 16, 16384
@@ -63,25 +63,23 @@ def hash_sum(fields: list[bytes], values: list[bytes]) -> int:
 
 def zset_sum(members: list[bytes], scores: list[float]) -> int:
     # Adding zero turns -0.0, which listpacks do not keep, into 0.0.
-    return hash_sum(members, [_DOUBLE(score + 0.0) for score in scores])
+    if 0.0 in scores:
+        scores = [score + 0.0 for score in scores]
+    return sum(map(_hash, map(_DOUBLE, scores), map(_hash, members)))
 
 
 def in_order(items: list[bytes]) -> bytes:
-    return struct.pack(f"<{len(items)}Q", *map(_hash, items))
+    return b"".join(map(xxh3_64_digest, items))
 
 
 _TYPE_SEEDS = {
     name: _hash(name.encode()) for name in ("list", "set", "zset", "hash", "stream", "array", "module")
 }
-_NO_ORDER = _hash(b"")
 
 
-def collection_digest(type_name: str, total: int, ordered: int = _NO_ORDER) -> bytes:
-    return xxh3_64_digest(_TWO_NUMBERS(total & MASK_64, ordered), _TYPE_SEEDS[type_name])
-
-
-def list_digest(elements: list[bytes]) -> bytes:
-    return collection_digest("list", 0, _hash(in_order(elements)))
+def collection_digest(type_name: str, total: int, ordered: bytes = b"") -> bytes:
+    """The same as `Digest` gives, for a collection that is all at hand."""
+    return _FINAL((total + _hash(ordered, _TYPE_SEEDS[type_name])) & MASK_64)
 
 
 def _record(*items: bytes) -> int:
@@ -94,7 +92,7 @@ class Digest:
     def __init__(self, type_name: str) -> None:
         self._type_name = type_name
         self._total = 0
-        self._ordered = xxh3_64()
+        self._ordered = xxh3_64(seed=0 if type_name == "string" else _TYPE_SEEDS[type_name])
         self._only_bytes: bytes | None = None
         self._first = True
 
@@ -139,5 +137,5 @@ class Digest:
 
     def digest(self) -> bytes:
         if self._type_name != "string":
-            return collection_digest(self._type_name, self._total, self._ordered.intdigest())
+            return _FINAL((self._total + self._ordered.intdigest()) & MASK_64)
         return self._ordered.digest() if self._only_bytes is None else string_digest(self._only_bytes)

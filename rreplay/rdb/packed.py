@@ -7,7 +7,13 @@ from rreplay.rdb.errors import damaged
 _END = 0xFF
 _UNCOUNTED = 0xFFFF
 _SMALL_INTEGERS = [b"%d" % number for number in range(1 << 12)]
-_LISTPACK_INTEGER_BYTES = {0xF1: 2, 0xF2: 3, 0xF3: 4, 0xF4: 8}
+# struct has no 24-bit integer, so that one is read with the byte before it, which is then shifted out.
+_LISTPACK_INTEGERS = {
+    0xF1: (struct.Struct("<xh").unpack_from, 0, 4),
+    0xF2: (struct.Struct("<i").unpack_from, 8, 5),
+    0xF3: (struct.Struct("<xi").unpack_from, 0, 6),
+    0xF4: (struct.Struct("<xq").unpack_from, 0, 10),
+}
 _ZIPLIST_INTEGER_BYTES = {0xC0: 2, 0xD0: 4, 0xE0: 8, 0xF0: 3, 0xFE: 1}
 _INTSET_CODES = {2: "h", 4: "i", 8: "q"}
 _LISTPACK_HEADER = struct.Struct("<IH").unpack_from
@@ -35,9 +41,9 @@ def listpack(data: bytes) -> list[bytes]:
                 items.append(_SMALL_INTEGERS[number] if number < 0x1000 else b"%d" % (number - 0x2000))
                 at += 3
             elif first > 0xF0:
-                end = at + 1 + _LISTPACK_INTEGER_BYTES[first]
-                items.append(b"%d" % int.from_bytes(data[at + 1 : end], "little", signed=True))
-                at = end + 1
+                unpack, shift, entry_bytes = _LISTPACK_INTEGERS[first]
+                items.append(b"%d" % (unpack(data, at)[0] >> shift))
+                at += entry_bytes
             else:
                 if first == 0xF0:
                     start, length = at + 5, int.from_bytes(data[at + 1 : at + 5], "little")

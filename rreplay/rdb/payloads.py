@@ -9,14 +9,16 @@ from collections.abc import Iterator
 
 from rreplay.rdb import digest, formats, packed, walks
 from rreplay.rdb.commands import Command, part_commands
-from rreplay.rdb.cursor import Cursor, Incomplete, crc64, encode_string
+from rreplay.rdb.cursor import Cursor, Incomplete, crc64, decompress, encode_string
 from rreplay.rdb.dialect import FIRST_VALKEY_RDB_VERSION, Dialect
+from rreplay.rdb.digest import collection_digest
 from rreplay.rdb.errors import RdbError, damaged
-from rreplay.rdb.formats import format_of
+from rreplay.rdb.formats import HASH_LISTPACK, INTSET, QUICKLIST, SET_LISTPACK, STRING, format_of
 from rreplay.rdb.parts import ListElements, Part, ZsetMembers
 
 _FOOTER = struct.Struct("<HQ")
-_ONE_PACKED_NODE = bytes([formats.QUICKLIST, 1, 2])
+_ONE_PACKED_NODE = bytes([QUICKLIST, 1, 2])
+_PACKED_SETS = frozenset({INTSET, SET_LISTPACK})
 
 
 def payload_of(body: bytes, rdb_version: int) -> bytes:
@@ -123,40 +125,62 @@ def zset_members(payload: bytes) -> list[bytes]:
 
 
 def body_digest(body: bytes, rdb_version: int) -> bytes:
+    # Most keys are one short string, and for them setting up a walk costs more than hashing.
     try:
-        if body[0] in formats.ONE_STRING_TYPES:
-            return _one_string_digest(body)
-        if body[:3] == _ONE_PACKED_NODE:
-            return digest.list_digest(packed.listpack(_last_string(body, 3)))
-        running = digest.Digest(body_type(body, rdb_version))
-        for part in _parts(body, rdb_version):
-            running.add(part)
-        return running.digest()
+        type_byte = body[0]
+        if type_byte in formats.ONE_STRING_TYPES:
+            start = 1
+        elif body[:3] == _ONE_PACKED_NODE:
+            start = 3
+        elif type_byte == formats.PLAIN_SET and (members := _short_strings(body)):
+            return collection_digest("set", digest.set_sum(members))
+        else:
+            return _walked_digest(body, rdb_version)
+        data = body[start + 1 :]
+        if not (data and len(data) == body[start] < 0x40):
+            data = _last_string(body, start)
+        if type_byte == STRING:
+            return digest.string_digest(data)
+        items = packed.intset(data) if type_byte == INTSET else packed.listpack(data)
+        if type_byte == QUICKLIST:
+            return collection_digest("list", 0, digest.in_order(items))
+        if type_byte in _PACKED_SETS:
+            return collection_digest("set", digest.set_sum(items))
+        if len(items) % 2:
+            raise damaged("the last element is not whole")
+        if type_byte == HASH_LISTPACK:
+            return collection_digest("hash", digest.hash_sum(items[::2], items[1::2]))
+        return collection_digest("zset", digest.zset_sum(items[::2], packed.scores(items[1::2])))
     except RdbError as error:
         raise error.about(None, error.type_name or body_type(body, rdb_version)) from None
 
 
-def _one_string_digest(body: bytes) -> bytes:
-    """Most keys are small, and for them setting up a walk costs more than hashing."""
-    type_byte, data = body[0], _last_string(body, 1)
-    if type_byte == formats.STRING:
-        return digest.string_digest(data)
-    if type_byte == formats.INTSET:
-        return digest.collection_digest("set", digest.set_sum(packed.intset(data)))
-    items = packed.listpack(data)
-    if type_byte == formats.SET_LISTPACK:
-        return digest.collection_digest("set", digest.set_sum(items))
-    if len(items) % 2:
-        raise damaged("the last element is not whole")
-    if type_byte == formats.HASH_LISTPACK:
-        return digest.collection_digest("hash", digest.hash_sum(items[::2], items[1::2]))
-    return digest.collection_digest("zset", digest.zset_sum(items[::2], packed.scores(items[1::2])))
+def _walked_digest(body: bytes, rdb_version: int) -> bytes:
+    running = digest.Digest(body_type(body, rdb_version))
+    for part in _parts(body, rdb_version):
+        running.add(part)
+    return running.digest()
+
+
+def _short_strings(body: bytes) -> list[bytes] | None:
+    """The members of a set that has under 64, each under 64 bytes. Redis 7.0 has no listpack for these."""
+    members = []
+    at, end = 2, len(body)
+    while at < end and (size := body[at]) < 0x40:
+        at += 1 + size
+        members.append(body[at - size : at])
+    return members if at == end and len(members) == body[1] < 0x40 else None
 
 
 def _last_string(body: bytes, start: int) -> bytes:
-    size = len(body) - start - 1
-    if 0 <= size < 0x40 and body[start] == size:
-        return body[start + 1 :]
+    """The string that ends a body. Short ones, compressed or not, are read without a cursor."""
+    rest = len(body) - start
+    if rest > 4:
+        first, second, third = body[start : start + 3]
+        if 0x40 <= first < 0x80 and rest == 2 + ((first & 0x3F) << 8 | second):
+            return body[start + 2 :]
+        if first == 0xC3 and second < 0x40 and third < 0x40 and rest == 3 + second:
+            return decompress(body[start + 3 :], third)
     cursor = Cursor(body, start)
     try:
         data = cursor.string()

@@ -152,6 +152,7 @@ class RdbReader:
     def _one_key(self, type_byte: int) -> Steps:
         """A key that is big, damaged, or not all here yet."""
         cursor = self._cursor
+        self._type_name = str(type_byte)
         key = self._key = yield from cursor.wait(Cursor.string)
         self._type_name = type_name = formats.type_name_of(type_byte, self.rdb_version)
         batch = Keys(self._db, self.rdb_version, [], [])
