@@ -578,3 +578,14 @@ def test_a_damaged_payload_raises_nothing_but_a_one_line_error(sample, index, ch
             function(payload)
         except rdb.RdbError as error:
             assert "\n" not in str(error)
+
+
+def test_a_stream_with_idempotent_producers_arrives(source, target, save):
+    if not dialect(source).loads(13):
+        pytest.skip("needs Redis 8.6")
+    for number in range(3):
+        source.execute_command(
+            "XADD", "stream", "IDMP", f"producer{number % 2}", number, "*", "field", number
+        )
+    assert copy(save(), target) == digests_of(source) == digests_of(target)
+    assert contents(target) == contents(source)
