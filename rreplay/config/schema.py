@@ -112,7 +112,7 @@ def _assign(table: dict[str, Any], words: list[str], value: str, variable: str) 
         key = next((key for key in table if key.lower().replace("-", "_").replace(".", "_") == word), word)
         schema = _member(schema, key, variable)
         if depth == len(words):
-            table[key] = parse(value, schema, variable)
+            table[key] = parse(v.Variable(value), schema, variable)
         elif isinstance(schema, dict):
             table = table.setdefault(key, {})
 
@@ -123,7 +123,7 @@ def _member(schema: dict[str, Any], key: str, table_name: str) -> Any:
         return schema["*"]
     if key in schema:
         return schema[key]
-    if table_name and key in SCHEMA:
+    if table_name and key in SCHEMA and not _nearest(key, schema, cutoff=0.8):
         fix = "move it above the first [table]"
     elif nearest := _nearest(key, schema, cutoff=0.5):
         fix = f"did you mean {nearest}?"

@@ -25,7 +25,7 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 def text(value: object) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError("must be text in quotes, and not empty")
-    return value
+    return str(value)
 
 
 def path(value: object) -> Path:
@@ -99,11 +99,12 @@ def rate(value: object) -> int | None:
 
 
 def duration(value: object) -> float:
-    written = "".join(str(value).lower().split())
+    written = str(value).strip().lower()
     if re.fullmatch(_NUMBER, written):
         return float(written)
-    part = _NUMBER + "(" + "|".join(sorted(_SECONDS, key=len, reverse=True)) + ")s?"
-    if not re.fullmatch(f"(?:{part})+", written):
+    part = _NUMBER + " *(" + "|".join(sorted(_SECONDS, key=len, reverse=True)) + ")s? *"
+    # "1M" is a month in some tools and a minute in others.
+    if not re.fullmatch(f"(?:{part})+", written) or re.search(r"M(?![A-Za-z])", str(value)):
         raise ValueError('must be a duration such as "30s", "5m" or "1h30m"')
     return float(sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, written)))
 
@@ -124,13 +125,15 @@ def address(default_port: int) -> Callable[[object], Address]:
     return parse
 
 
+class Variable(str):
+    """An environment variable's text, which can spell a list."""
+
+
 def items(value: object) -> list[object]:
-    """A TOML array, or the environment's forms of one: TOML text, or words between commas."""
-    if isinstance(value, list):
-        return value
-    if not isinstance(value, str):
-        return [value]
-    if re.match(r"""\s*\[\s*(["'{\]]|\d+\s*[,\]])""", value):
+    """A TOML array, one item alone, or a variable's TOML text or words between commas."""
+    if not isinstance(value, Variable):
+        return value if isinstance(value, list) else [value]
+    if re.match(r"""\s*\[\s*(["'{\]]|[\d\s,]+\]\s*$)""", value):
         try:
             return list(tomllib.loads(f"items = {value}")["items"])
         except tomllib.TOMLDecodeError:

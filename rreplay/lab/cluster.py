@@ -22,6 +22,11 @@ _CLUSTER = (
 )
 
 
+def shard_of_slot(slot: int, shards: int) -> int:
+    """Which of a new Cluster's masters owns the slot."""
+    return slot * shards // SLOTS
+
+
 class Cluster:
     def __init__(
         self,
@@ -40,8 +45,8 @@ class Cluster:
             node.wait_ready()
             node.admin.execute_command("CLUSTER SET-CONFIG-EPOCH", number + 1)
             if number < shards:
-                first, end = number * SLOTS // shards, (number + 1) * SLOTS // shards
-                node.admin.execute_command("CLUSTER ADDSLOTSRANGE", first, end - 1)
+                slots = [slot for slot in range(SLOTS) if shard_of_slot(slot, shards) == number]
+                node.admin.execute_command("CLUSTER ADDSLOTSRANGE", slots[0], slots[-1])
             self._meet(node)
         for number, node in enumerate(started[shards:]):
             self._replicate(node, started[number % shards])

@@ -1,0 +1,1 @@
+"""rreplay beside Redis's own replication: `python -m benchmarks --help`."""

@@ -1,0 +1,47 @@
+"""Compare every key of the sites after a run, in flat memory."""
+
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from rreplay.lab import Deployment
+from rreplay.lab.contents import pipelined, scan
+
+_DEADLINES = """
+local deadlines = {}
+for i, key in ipairs(ARGV) do deadlines[i] = redis.call('PEXPIRETIME', key) end
+return deadlines
+"""
+
+
+class Digest(NamedTuple):
+    """Sums over keys, so that neither their order nor their shards matter."""
+
+    keys: int
+    values: int
+    deadlines: int
+
+
+def digest(site: Deployment, with_deadlines: bool) -> Digest:
+    count = values = deadlines = 0
+    for master in site.masters():
+        for db, connection, keys in scan(master):
+            if not (keys := [key for key in keys if not key.startswith(b"marker:")]):
+                continue
+            count += len(keys)
+            [digests] = pipelined(connection, [("DEBUG", "DIGEST-VALUE", *keys)])
+            values += sum(xxh3_64_intdigest(key + each, db) for key, each in zip(keys, digests, strict=True))
+            if with_deadlines:
+                [times] = pipelined(connection, [("EVAL", _DEADLINES, 0, *keys)])
+                deadlines += sum(
+                    xxh3_64_intdigest(k, at) for k, at in zip(keys, times, strict=True) if at > 0
+                )
+    return Digest(count, values, deadlines)
+
+
+def require_equal(sites: list[Deployment], with_deadlines: bool) -> Digest:
+    """Reads once, the farthest site first, so a run that stopped its clock early gets no time to catch up."""
+    digests = [digest(site, with_deadlines) for site in reversed(sites)]
+    if len(set(digests)) > 1:
+        raise AssertionError(f"the sites differ; they hold {[each.keys for each in reversed(digests)]} keys")
+    return digests[0]
