@@ -1,0 +1,198 @@
+"""All of an agent's rings, with the cache and the disk budget that they share."""
+
+import heapq
+import logging
+import shutil
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from rreplay.backlog.ring import Ring, RingInfo, ring_directory, stored_origins
+from rreplay.backlog.segment import Stored, write_checkpoint
+from rreplay.core.frames import Frame, Origin, encode_frame
+
+CACHE_BYTES = 16 * 1024 * 1024
+MAX_RESERVE_BYTES = 1024**3
+_RESERVE_SHARE = 20  # a twentieth of the disk is left to others
+_FRAME_OBJECT_BYTES = 800
+_SEEN_ENTRY_BYTES = 120
+_MAX_PENDING_CHECKPOINTS = 64
+_IDLE_TRIMS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Backlog:
+    def __init__(self, directory: Path, ring_size: int, disk_budget: int | None = None) -> None:
+        self.directory = directory
+        self.ring_size = ring_size
+        self.disk_budget = disk_budget
+        self.on_append: list[Callable[[Frame], None]] = []
+        self.on_damage: list[Callable[[Origin], None]] = []
+        self.on_mend: list[Callable[[Frame], None]] = []
+        self.before_discard: Callable[[Origin, int, int], None] | None = None
+        self.damaged: set[tuple[Origin, int]] = set()  # held, but unreadable until mended
+        self._cache: OrderedDict[tuple[Origin, int], Stored] = OrderedDict()
+        self._cached_bytes = 0
+        self._syncer = ThreadPoolExecutor(1, "ring-sync")  # an fsync must not stall the event loop
+        self._checkpoints: deque[Future[None]] = deque()
+        self._trims = 0
+        self._written_at_trim: dict[Origin, int] = {}
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._rings = {origin: self._open(origin) for origin in stored_origins(directory)}
+
+    def origins(self) -> list[Origin]:
+        return [origin for origin, ring in self._rings.items() if ring.segments]
+
+    def first(self, origin: Origin) -> int:
+        """The oldest seq held; `last` + 1 if the ring is empty."""
+        ring = self._rings.get(origin)
+        return ring.first if ring else 1
+
+    def last(self, origin: Origin) -> int:
+        ring = self._rings.get(origin)
+        return ring.last if ring else 0
+
+    def get(self, origin: Origin, seq: int) -> Frame | None:
+        """None if the frame is not held, or is damaged: then `on_mend` says when it is back."""
+        stored = self.stored(origin, seq)
+        return stored.frame if stored else None
+
+    def stored(self, origin: Origin, seq: int) -> Stored | None:
+        """Like `get`, with the frame's encoding."""
+        ring = self._rings.get(origin)
+        if ring is None or not ring.first <= seq <= ring.last:
+            return None
+        stored = self._cache.get((origin, seq)) or ring.read(seq)
+        if stored is None and (origin, seq) not in self.damaged:
+            log.warning("frame %d of %r is damaged on disk; asking other agents for it", seq, origin)
+            self.damaged.add((origin, seq))
+            for callback in self.on_damage:
+                callback(origin)
+        return stored
+
+    def append(self, frame: Frame) -> None:
+        """Add the frame after `last`. A higher seq restarts the ring there. OSError adds nothing."""
+        origin = frame.origin
+        if frame.seq <= self.last(origin):
+            raise ValueError(f"frame {frame.seq} of {origin!r} is not after {self.last(origin)}")
+        ring = self._rings.get(origin)
+        if ring is None:
+            ring = self._rings[origin] = self._open(origin)
+        stored = Stored(frame, encode_frame(frame))
+        ring.append(frame, stored.encoded)
+        self._written_at_trim[origin] = self._trims
+        self._remember(stored)
+        for callback in self.on_append:
+            callback(frame)
+
+    def mend(self, frame: Frame) -> None:
+        """Replace a damaged frame with a good copy."""
+        if (frame.origin, frame.seq) in self.damaged:
+            self._rings[frame.origin].patch(frame.seq, encode_frame(frame))
+            self.damaged.remove((frame.origin, frame.seq))
+            for callback in self.on_mend:
+                callback(frame)
+
+    def trim(self, stable: Mapping[Origin, int], older_than: float | None) -> None:
+        """Erase stable segments more than `older_than` seconds old, and what the disk has no room for."""
+        self._release_idle_rings()
+        if older_than is not None:
+            self._erase_before(int((time.time() - older_than) * 1e6), stable)
+        disk = shutil.disk_usage(self.directory)
+        reserve = min(disk.total // _RESERVE_SHARE, MAX_RESERVE_BYTES)
+        over_budget = 0 if self.disk_budget is None else self.size() - self.disk_budget
+        freed = self._free(max(over_budget, reserve - disk.free), stable)
+        self._free(max(over_budget, reserve // 4 - disk.free) - freed, None)
+        self.damaged = {(origin, seq) for origin, seq in self.damaged if seq >= self.first(origin)}
+
+    def size(self) -> int:
+        return sum(ring.size for ring in self._rings.values())
+
+    def describe(self) -> dict[Origin, RingInfo]:
+        return {origin: self._rings[origin].describe() for origin in self.origins()}
+
+    def offset_after(self, origin: Origin, seq: int) -> int:
+        """The ring's write offset just after this frame: the offset of a peer that has come so far."""
+        ring = self._rings.get(origin)
+        return ring.offset_after(seq) if ring else 0
+
+    def close(self) -> None:
+        for ring in self._rings.values():
+            ring.release()
+        self._syncer.shutdown()
+        self._collect_checkpoints()
+
+    def _open(self, origin: Origin) -> Ring:
+        directory = ring_directory(self.directory, origin)
+        return Ring(directory, self.ring_size, partial(self._announce_discard, origin), self._checkpoint)
+
+    def _announce_discard(self, origin: Origin, first: int, last: int) -> None:
+        if self.before_discard:
+            self.before_discard(origin, first, last)
+
+    def _checkpoint(self, descriptor: int, header: bytes) -> None:
+        self._checkpoints.append(self._syncer.submit(write_checkpoint, descriptor, header))
+        self._collect_checkpoints()
+
+    def _collect_checkpoints(self) -> None:
+        pending = self._checkpoints
+        while pending and (pending[0].done() or len(pending) > _MAX_PENDING_CHECKPOINTS):
+            if error := pending.popleft().exception():
+                log.warning("cannot sync a ring segment: %s", error)
+
+    def _remember(self, stored: Stored) -> None:
+        if _weight(stored) > CACHE_BYTES // 2:
+            return
+        self._cache[stored.frame.origin, stored.frame.seq] = stored
+        self._cached_bytes += _weight(stored)
+        while self._cached_bytes > CACHE_BYTES:
+            self._cached_bytes -= _weight(self._cache.popitem(last=False)[1])
+
+    def _release_idle_rings(self) -> None:
+        self._trims += 1
+        for origin, written in list(self._written_at_trim.items()):
+            if self._trims - written > _IDLE_TRIMS:
+                self._rings[origin].release()
+                del self._written_at_trim[origin]
+
+    def _erase_before(self, cutoff: int, stable: Mapping[Origin, int]) -> None:
+        for origin, ring in self._rings.items():
+            while ring.first <= ring.last and ring.segments[0].oldest_timestamp() < cutoff:
+                oldest = ring.segments[0]
+                if oldest.last <= stable.get(origin, 0) and oldest.newest_timestamp() < cutoff:
+                    ring.discard_oldest()
+                    continue
+                if len(ring.segments) == 1:
+                    ring.roll()  # or a trickle of writes would keep its oldest frames for ever
+                break
+
+    def _free(self, wanted: int, stable: Mapping[Origin, int] | None) -> int:
+        """Erase the oldest segments of any ring, only stable ones if a position is given."""
+        if wanted <= 0:
+            return 0
+        candidates: list[tuple[int, Origin]] = []
+
+        def offer(origin: Origin) -> None:
+            ring = self._rings[origin]
+            if ring.first <= ring.last and (stable is None or ring.segments[0].last <= stable.get(origin, 0)):
+                heapq.heappush(candidates, (ring.segments[0].newest_timestamp(), origin))
+
+        for origin in self._rings:
+            offer(origin)
+        freed = 0
+        while candidates and freed < wanted:
+            _, origin = heapq.heappop(candidates)
+            ring = self._rings[origin]
+            before = ring.size
+            ring.discard_oldest()
+            freed += before - ring.size
+            offer(origin)
+        return freed
+
+
+def _weight(stored: Stored) -> int:
+    return 2 * len(stored.encoded) + _FRAME_OBJECT_BYTES + _SEEN_ENTRY_BYTES * len(stored.frame.seen)

@@ -1,0 +1,257 @@
+"""This agent's node of the mesh: joins the network, the gossip, the rings and the calls."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from contextlib import aclosing
+from types import MappingProxyType
+from typing import Any
+
+from rreplay.backlog import Backlog
+from rreplay.config import Config
+from rreplay.core.frames import Frame, Origin
+from rreplay.core.reports import Report
+from rreplay.core.topology import Node, Topology, node_id
+from rreplay.errors import UserError
+from rreplay.link.calls import CallError, Calls, Handler
+from rreplay.link.connection import TICK_S, Link
+from rreplay.link.feed import Feed
+from rreplay.link.intake import Intake
+from rreplay.link.knowledge import Knowledge
+from rreplay.link.messages import CallMessage, Gossip, Heartbeat, Lack, Message, Subscribe, Unsubscribe
+from rreplay.link.network import Address, Network, Refusal
+from rreplay.link.recovery import Recovery
+from rreplay.link.stats import mesh_stats
+
+STATE_FILE = "mesh.state"
+
+
+class Mesh:
+    def __init__(self, config: Config, backlog: Backlog, agent_id: str) -> None:
+        self.on_change: list[Callable[[], None]] = []
+        self.listening = asyncio.Event()
+        self._config = config
+        self._backlog = backlog
+        self._agent = agent_id
+        self._instance = secrets.token_hex(8)
+        self._network = Network(config, agent_id, self._instance, self._veto, self._link_up, self._link_down)
+        self._knowledge = Knowledge(self._node(), backlog.directory / STATE_FILE)
+        self._calls = Calls(config.site, self._network.links)
+        self._intake = Intake(backlog, self._knowledge, self._network.links, self._recover)
+        self._recovery = Recovery(backlog, self._knowledge, self._intake, self._calls)
+        self._feeds: dict[Link, Feed] = {}
+        self._grown: dict[Origin, int] = {}  # since the last heartbeat
+        backlog.on_append.insert(0, self._appended)  # frames go on their way before local work on them
+        backlog.on_damage.append(self._recovery.mend)
+
+    async def run(self) -> None:
+        """Until cancelled. Raises UserError if the port cannot be had."""
+        with self._network.listen() as listener:
+            self.listening.set()
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    self._calls.tasks = self._recovery.tasks = tasks
+                    tasks.create_task(self._network.run(listener))
+                    tasks.create_task(self._spread_changes())
+                    tasks.create_task(self._save_changes())
+                    try:
+                        await self._keep_time()
+                    finally:
+                        self._recovery.tasks = None
+                        self._calls.stop()
+            finally:
+                if state := self._knowledge.unsaved(at_once=True):
+                    self._knowledge.save(state)
+
+    @property
+    def address(self) -> Address | None:
+        """Where this agent listens, once it does."""
+        return self._network.address
+
+    def reload(self, config: Config) -> None:
+        """Take new peers, caps, secrets and certificates. On UserError nothing has changed."""
+        self._network.reload(config)
+        self._config = config
+        self._knowledge.describe_self(self._node())
+
+    def set_siblings(self, addresses: Iterable[Address]) -> None:
+        self._network.set_siblings(addresses)
+
+    def publish(self, report: Report) -> None:
+        self._knowledge.publish(report.shard, report)
+
+    def withdraw(self, shard: str) -> None:
+        """Remove everywhere the report of one of our shards that no longer exists."""
+        self._knowledge.publish(shard, None)
+
+    def reports(self) -> Mapping[tuple[str, str], Report]:
+        """A live view, by site and shard."""
+        return MappingProxyType(self._knowledge.reports)
+
+    def announce(self, name: str, value: Any) -> None:
+        self._knowledge.announce(name, value)
+
+    def announcements(self, name: str) -> Mapping[str, Any]:
+        """Each site's newest value, from a live agent if it has one. Tuples come back as lists."""
+        return {node.site: value for node, _, value in self._knowledge.facts(name)}
+
+    def conflicts(self, name: str) -> Mapping[str, Mapping[str, Any]]:
+        """For each site whose live agents announce different values: the value of each agent."""
+        by_site: dict[str, dict[str, Any]] = {}
+        for node, live, value in self._knowledge.facts(name):
+            if live:
+                by_site.setdefault(node.site, {})[node.agent] = value
+        agreed = self.announcements(name)
+        return {site: said for site, said in by_site.items() if any(v != agreed[site] for v in said.values())}
+
+    @property
+    def topology(self) -> Topology:
+        return self._knowledge.topology
+
+    def sites(self) -> set[str]:
+        return set(self.topology.sites)
+
+    def reachable(self, site: str) -> bool:
+        return site in self.topology.live_sites
+
+    def agents(self, site: str) -> list[str]:
+        """The reachable agents of a site, the nearest first."""
+        nodes = (self.topology.nodes[name] for name in self.topology.routes)
+        return [node.agent for node in nodes if node.site == site]
+
+    def lost(self) -> set[tuple[Origin, int]]:
+        """Frames that are damaged here and that no agent can give again."""
+        return self._recovery.lost.keys() & self._backlog.damaged
+
+    def forget(self, site: str) -> None:
+        """Retire a site everywhere. Its running agents are refused; one started later joins anew."""
+        self._knowledge.forget(self._other_site(site))
+
+    def pause(self, site: str) -> None:
+        """Close our site's links to that one until `resume`. Frames still take any other path."""
+        self._knowledge.set_paused(self._other_site(site), True)
+
+    def resume(self, site: str) -> None:
+        self._knowledge.set_paused(self._other_site(site), False)
+
+    def serve(self, name: str, handler: Handler) -> None:
+        self._calls.handlers[name] = handler
+
+    async def call(
+        self, site: str, name: str, request: Any, agent: str | None = None
+    ) -> AsyncGenerator[Any, None]:
+        """The replies of that agent, or of the site's nearest. Closing the generator cancels the call."""
+        agents = self.agents(site)
+        if not agents or agent not in (None, *agents):
+            whom = f"site {site}" if agent is None else f"agent {agent} of site {site}"
+            raise CallError(f"{whom} is not reachable")
+        route = self.topology.routes[node_id(site, agent or agents[0])]
+        async with aclosing(self._calls.call(route, name, request)) as replies:
+            async for reply in replies:
+                yield reply
+
+    def stats(self) -> dict[str, Any]:
+        return mesh_stats(self._config, self._network, self._knowledge, self._intake, len(self._calls))
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            grown, self._grown = self._grown, {}
+            for link in list(self._feeds):
+                link.beat(grown)
+                link.check_silence()
+            self._knowledge.gossip.flush()
+            self._intake.tick()
+            self._recovery.tick()
+
+    async def _spread_changes(self) -> None:
+        knowledge = self._knowledge
+        topology = None
+        while True:
+            await knowledge.changed.wait()
+            knowledge.changed.clear()
+            if topology is not knowledge.topology:
+                self._network.enforce_vetoes()
+                knowledge.drop_departed_agents()
+                topology = knowledge.topology
+                knowledge.gossip.review()
+                self._intake.reshape()
+            knowledge.gossip.flush()
+            while knowledge.rewritten:
+                self._intake.choose(knowledge.rewritten.pop())
+            for callback in self.on_change:
+                callback()
+
+    async def _save_changes(self) -> None:
+        while True:
+            if state := self._knowledge.unsaved():
+                await asyncio.to_thread(self._knowledge.save, state)
+            await asyncio.sleep(TICK_S)
+
+    def _node(self) -> Node:
+        config = self._config
+        peers = {site: peer.direction for site, peer in config.peers.items()}
+        links = tuple(sorted(self._network.links))
+        return Node(config.site, self._agent, self._instance, peers, links, config.read_only)
+
+    def _other_site(self, site: str) -> str:
+        others = (self.sites() | self._knowledge.forgotten.keys()) - {self._config.site}
+        if site not in others:
+            raise UserError(
+                f"{site!r} is not another site; name one of: {', '.join(sorted(others)) or 'none'}"
+            )
+        return site
+
+    def _veto(self, site: str, instance: str) -> Refusal | None:
+        ours = self._config.site
+        if instance in self._knowledge.forgotten.get(site, ()):
+            return "forgotten", f"site {site} was forgotten; restart its agents to let it join anew"
+        if (ours, site) in self._knowledge.paused:
+            return "paused", f"site {ours} paused its link to {site}; run `rreplay resume {site}` there"
+        return None
+
+    def _link_up(self, link: Link) -> None:
+        feed = self._feeds[link] = Feed(link, self._backlog, self._knowledge)
+        link.next_frame, link.on_frame, link.on_message = feed.next_frame, self._on_frame, self._on_message
+        self._knowledge.welcome_back(link.site)
+        self._knowledge.describe_self(self._node())
+        self._knowledge.gossip.add_link(link)
+        self._knowledge.gossip.flush()
+        link.beat({origin: self._backlog.last(origin) for origin in self._backlog.origins()})
+
+    def _link_down(self, link: Link) -> None:
+        del self._feeds[link]
+        self._knowledge.gossip.remove_link(link)
+        self._knowledge.describe_self(self._node())
+        self._intake.remove_link(link)
+        self._calls.remove_link(link)
+
+    def _on_frame(self, link: Link, data: bytearray) -> None:
+        frame = self._intake.open(data)
+        data.clear()  # a large frame is about to be encoded again
+        self._feeds[link].skip(frame)
+        self._intake.receive(link, frame)
+
+    def _on_message(self, link: Link, message: Message) -> None:
+        if isinstance(message, CallMessage):
+            self._calls.receive(link, message)
+        elif isinstance(message, Gossip):
+            self._knowledge.gossip.receive(link, message)
+        elif isinstance(message, Heartbeat):
+            self._intake.note_have(link, message.have)
+        elif isinstance(message, Subscribe):
+            self._feeds[link].subscribe(message.origin, message.seq)
+        elif isinstance(message, Unsubscribe):
+            self._feeds[link].unsubscribe(message.origin)
+        elif isinstance(message, Lack):
+            self._intake.note_lack(link, message)
+
+    def _appended(self, frame: Frame) -> None:
+        for feed in self._feeds.values():
+            feed.wake(frame.origin)
+        self._grown[frame.origin] = frame.seq
+        if frame is not self._intake.storing:
+            self._knowledge.claim(frame.origin)
+
+    def _recover(self, origin: Origin) -> None:
+        self._recovery.recover(origin)
