@@ -1,5 +1,6 @@
 """One origin's frames: a directory of segments with consecutive sequence numbers."""
 
+import errno
 import os
 import secrets
 from bisect import bisect_right
@@ -85,7 +86,9 @@ class RingView:
                 return Stored(decode_frame(encoded), encoded)
         try:
             return self.segment_of(seq).read(seq)
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
             return None
 
     def offset_after(self, seq: int) -> int:

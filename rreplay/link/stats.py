@@ -25,11 +25,11 @@ def mesh_stats(
 ) -> dict[str, Any]:
     topology = knowledge.topology
     peers = {}
-    for site in sorted(network.peers.keys() - knowledge.forgotten.keys()):
+    paused = {site for pair in knowledge.paused if config.site in pair for site in pair} - {config.site}
+    for site in sorted((network.peers.keys() | paused) - knowledge.forgotten.keys()):
         links = [link for link in network.links.values() if link.site == site]
-        paused = not knowledge.paused.isdisjoint({(config.site, site), (site, config.site)})
         peers[site] = _peer_stats(network.peers[site], links) | {
-            "state": "up" if links else "paused" if paused else "down",
+            "state": "up" if links else "paused" if site in paused else "down",
             "configured": site in config.peers,
             "reachable": site in topology.live_sites,
             "sends": topology.allows(config.site, site),
