@@ -6,7 +6,7 @@ in one part per set of target sites, so a relay can cut a frame without opening 
 
 import uuid
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgpack
@@ -47,9 +47,10 @@ class FrameError(ValueError):
 
 class Part(msgspec.Struct, array_like=True, frozen=True, gc=False):
     targets: tuple[str, ...] | None  # site names; None is every site
-    count: int  # type: ignore[assignment,unused-ignore]  # commands
+    count: int  # commands
     size: int  # bytes once decompressed
     body: bytes
+    plain: bool = True  # false if a reader must look inside even when nothing is concurrent
 
 
 class Frame(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -83,6 +84,11 @@ def site_uuid(site: str) -> bytes:
 
 def site_of(origin: Origin) -> str:
     return origin.partition("/")[0]
+
+
+def shard_of(origin: Origin) -> str:
+    """`site/shard`, which stays the same from epoch to epoch."""
+    return origin.rpartition("/")[0]
 
 
 def covers(position: Mapping[Origin, int], other: Mapping[Origin, int]) -> bool:
@@ -125,16 +131,10 @@ def visit(frame: Frame, site: bytes) -> Frame | None:
     return msgspec.structs.replace(frame, path=(*frame.path, site))
 
 
-def cut_to(frame: Frame, sites: Collection[str]) -> Frame:
-    """The frame without the parts that none of these sites is a target of."""
-    parts = tuple(p for p in frame.parts if p.targets is None or any(t in sites for t in p.targets))
-    return frame if len(parts) == len(frame.parts) else msgspec.structs.replace(frame, parts=parts)
-
-
-def pack_part(runs: list[Run], targets: tuple[str, ...] | None = None) -> Part:
+def pack_part(runs: list[Run], targets: tuple[str, ...] | None = None, plain: bool = True) -> Part:
     # Redis's cmsgpack rejects the bin type, so bytes travel as str everywhere.
     packed: bytes = msgpack.packb(runs, use_bin_type=False)
-    return Part(targets, sum(len(commands) for _, commands in runs), len(packed), _compress(packed))
+    return Part(targets, sum(len(commands) for _, commands in runs), len(packed), _compress(packed), plain)
 
 
 def unpack_part(part: Part) -> list[Run]:

@@ -1,0 +1,3 @@
+from rreplay.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The running service: the supervisor, its workers, and how it is observed."""

@@ -1,0 +1,50 @@
+"""Says why each lone DEL of a stretch happened."""
+
+from collections import Counter
+
+from rreplay.core.capture import Stretch, judge_by_events
+from rreplay.core.seals import Verdict
+from rreplay.store.connection import Connection
+from rreplay.store.events import Listener, enable_events
+
+
+def _totals(info: dict[str, str]) -> str:
+    return " ".join(info[name] for name in ("run_id", "expired_keys", "evicted_keys"))
+
+
+class Judge:
+    """By keyspace events. Where those were missed, Redis's totals at least say whether anything at all
+    expired or was evicted."""
+
+    def __init__(self, connection: Connection, listener: Listener, totals_before: str) -> None:
+        self.totals_before = self._totals_now = (
+            totals_before  # read before any stretch that is yet to be judged
+        )
+        self.ships_evictions = True
+        self._connection, self._listener = connection, listener
+
+    async def tick(self, info: dict[str, str]) -> None:
+        self.totals_before, self._totals_now = self._totals_now or _totals(info), _totals(info)
+        self._listener.enabled = await enable_events(self._connection)
+
+    async def verdicts(self, stretch: Stretch, heard: bool) -> bytes:
+        events = await self._listener.until(stretch.seal.nonce) if heard else None
+        if events is None:
+            verdicts = bytes([await self._blind_verdict()]) * stretch.unjudged
+        elif events:
+            events -= Counter((db, key, Verdict.EXPIRED) for db, key in stretch.expired_in_echo)
+            verdicts = judge_by_events(stretch.lone_deletes(), events)
+        else:
+            return bytes([Verdict.DELETED]) * stretch.unjudged
+        return (
+            verdicts
+            if self.ships_evictions
+            else verdicts.replace(bytes([Verdict.EVICTED]), bytes([Verdict.LOCAL]))
+        )
+
+    async def _blind_verdict(self) -> Verdict:
+        run, expired, evicted = _totals(await self._connection.info("server", "stats")).split()
+        run_before, expired_before, evicted_before = self.totals_before.split() or ("", "", "")
+        if evicted != (evicted_before if run == run_before else "0"):
+            return Verdict.EVICTED
+        return Verdict.DELETED if (run, expired) == (run_before, expired_before) else Verdict.UNSURE

@@ -1,0 +1,122 @@
+"""One agent: its rings, its links and a worker for each shard."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import secrets
+import signal
+from pathlib import Path
+
+from rreplay.agent.context import Context, rules_of, wall_us
+from rreplay.agent.feature import Feature
+from rreplay.agent.fleet import Fleet
+from rreplay.agent.http import serve_http
+from rreplay.agent.quorum import Quorum
+from rreplay.agent.recovery import Recovery
+from rreplay.agent.term import Term
+from rreplay.backlog import Backlog
+from rreplay.backlog.conflicts import ConflictLog
+from rreplay.config import Config, load_config
+from rreplay.core.clock import HybridClock
+from rreplay.core.frames import Frame
+from rreplay.core.selection import Opener
+from rreplay.errors import UserError
+from rreplay.link import Mesh
+
+_TICK_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+def _claim(data_dir: Path) -> str:
+    """Lock the directory for the life of the process, and give the id of the agent that it belongs to."""
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(data_dir / "agent", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"another agent is using {data_dir}; stop it or choose another data_dir") from None
+    except OSError as error:
+        raise UserError(
+            f"cannot use data_dir {data_dir}: {error.strerror}; choose one this user can write"
+        ) from None
+    if not (agent_id := os.read(descriptor, 64)):
+        os.write(descriptor, agent_id := secrets.token_hex(4).encode())
+    return agent_id.decode()
+
+
+class Agent:
+    def __init__(self, config: Config) -> None:
+        os.umask(0o077)
+        agent_id = _claim(config.data_dir)
+        backlog = Backlog(config.data_dir / "rings", config.backlog_size, config.disk_budget)
+        self.context = Context(
+            config,
+            agent_id,
+            backlog,
+            Mesh(config, backlog, agent_id),
+            ConflictLog(config.data_dir),
+            rules_of(config),
+            HybridClock(int(config.max_clock_skew * 1e6)),
+            Opener(config.site),
+        )
+        self.terms: dict[str, Term] = {}
+        self.features: list[Feature] = [Recovery(self.context, self.terms), Quorum(self.context, self.terms)]
+        self.fleet = Fleet(self.context, self.terms, self.features)
+        self.features.append(self.fleet)
+        backlog.on_append.append(self._on_frame)
+        backlog.on_mend.append(self._on_frame)
+        self.context.mesh.on_change.append(self._on_gossip)
+
+    async def run(self) -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, task.cancel)
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(serve_http(self.context.config.http, lambda: self.fleet.ready))
+                tasks.create_task(self.context.mesh.run())
+                tasks.create_task(self._keep_house())
+                for feature in self.features:
+                    tasks.create_task(feature.run())
+        except asyncio.CancelledError:
+            log.info("stopped")
+        finally:
+            self.context.backlog.close()
+
+    def _reload(self) -> None:
+        try:
+            config = load_config(self.context.config.path)
+            self.context.mesh.reload(config)
+        except UserError as error:
+            log.error("keeping the old config: %s", error)
+        else:
+            self.context.config = config
+
+    def _on_frame(self, _: Frame) -> None:
+        for term in self.terms.values():
+            term.wake()
+
+    def _on_gossip(self) -> None:
+        for term in self.terms.values():
+            term.on_reports()
+
+    async def _keep_house(self) -> None:
+        context = self.context
+        while True:
+            # An idle site sends no frames, so the links' heartbeats teach the clock its lead.
+            for peer in context.mesh.stats()["peers"].values():
+                if peer["clock_skew_s"] is not None:
+                    lead_s = peer["clock_skew_s"] - peer["round_trip_s"] / 2
+                    context.clock.observe((now := wall_us()) + int(lead_s * 1e6), now)
+            floors = [
+                self.terms[shard].restart_floor if shard in self.terms else {} for shard in self.fleet.workers
+            ]
+            stable = {
+                o: min((floor.get(o, 0) for floor in floors), default=0) for o in context.backlog.origins()
+            }
+            context.backlog.trim(stable, context.config.retention or None)
+            await asyncio.sleep(_TICK_S)

@@ -1,0 +1,194 @@
+"""One spell as a shard's lease holder: the loop that seals local writes and applies remote ones."""
+
+import asyncio
+import logging
+import time
+
+from rreplay.agent.context import Context, wall_us
+from rreplay.agent.tail import Tail
+from rreplay.core.batch import Batch
+from rreplay.core.frames import site_of
+from rreplay.core.merger import Merger
+from rreplay.core.reports import Report
+from rreplay.core.stability import Stability
+from rreplay.store.connection import RedisError
+from rreplay.store.shard import eviction_policy
+from rreplay.store.topology import Master
+
+_TICK_S = 1.0
+_REPORT_S = 0.05
+_RETRY_S = 0.2
+_CHECKPOINT_BYTES = 4096  # an idle shard's stream grows too, and the smallest backlog is 16 KB
+_SPILL_AFTER_US = 5_000_000
+_SPILL_COMMANDS = 3000
+_PASSING = ("OOM", "NOREPLICAS", "MISCONF", "BUSY", "LOADING", "CLUSTERDOWN")
+
+log = logging.getLogger(__name__)
+
+
+class Term:
+    def __init__(
+        self, context: Context, master: Master, tail: Tail, merger: Merger, wake: asyncio.Event
+    ) -> None:
+        self.master, self.tail, self.merger = master, tail, merger
+        self.phase = "live"
+        self.synced = True  # false until the first sync is done
+        self.refusal: str | None = None  # why Redis is not taking remote writes
+        self.stability = Stability(context.config.site, master.shard)
+        self.restart_floor = merger.restart_floor
+        self._context, self._wake = context, wake
+        self._refused: Batch | None = None
+        self._retry_at = self._tick_at = self._report_at = 0.0
+        self._reported: Report | None = None
+        self._news = True
+        self._checkpointed = 0
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def on_reports(self) -> None:
+        if self.merger.window.floor.position != self.merger.window.head or self.merger.contests:
+            self._news = True
+            self.wake()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._wake.clear()
+            self.tail.check()
+            busy = await self._cycle()
+            busy = await self._housekeeping() or busy
+            if busy:
+                await asyncio.sleep(0)
+            else:
+                timer = loop.call_later(self._idle_s(), self._wake.set)
+                await self._wake.wait()
+                timer.cancel()
+
+    def _idle_s(self) -> float:
+        now, due_us = time.monotonic(), self.merger.contests.next_due_us
+        waits = [self._tick_at - now]
+        if self._news:
+            waits.append(self._report_at - now)
+        if self.refusal:
+            waits.append(self._retry_at - now)
+        elif due_us is not None:
+            waits.append((due_us - wall_us()) / 1e6)
+        return max(0.001, min(waits))
+
+    async def _cycle(self) -> bool:
+        """Run at most one batch. True if there may be more to do at once."""
+        merger, before = self.merger, dict(self.merger.applied)
+        if self._refused is None:
+            batch = merger.plan(wall_us())
+        else:
+            batch = self._refused if time.monotonic() >= self._retry_at else Batch()
+        if batch:
+            ran = await self._apply(batch)
+        elif ran := self.tail.needs_seal:
+            ran = await self._seal()
+        moved = merger.applied != before
+        self._news = self._news or moved
+        if merger.conflicts:
+            conflicts, merger.conflicts = merger.conflicts, []
+            self._context.conflicts.add(conflicts)
+        return ran or moved or (merger.has_work and self._refused is None)
+
+    async def _apply(self, batch: Batch) -> bool:
+        merger = self.merger
+        try:
+            reply = await self.tail.seal(batch, self.master.slots, merger.applied, self.restart_floor)
+        except RedisError as error:
+            self._wait_out(error)
+            self._refused = batch
+            return False
+        self._enter_sealed()
+        merger.finish(batch, reply)
+        self._context.counts["commands_applied"] += sum(len(commands) for _, commands in batch.frames)
+        if self.refusal:
+            log.info("Redis at %s takes writes again", self.master.node)
+        self._refused = self.refusal = None
+        return True
+
+    async def _seal(self) -> bool:
+        try:
+            await self.tail.seal(Batch(), self.master.slots, self.merger.applied, self.restart_floor)
+        except RedisError as error:
+            self._wait_out(error)
+            await asyncio.sleep(_RETRY_S)
+            return False
+        self._enter_sealed()
+        self.refusal = self.refusal if self._refused else None
+        return True
+
+    def _wait_out(self, error: RedisError) -> None:
+        if error.code not in _PASSING:
+            raise error
+        if self.refusal is None:
+            log.warning("Redis at %s refuses writes, which wait and are retried: %s", self.master.node, error)
+        self._context.counts["batches_refused"] += 1
+        self.refusal, self._retry_at = str(error), time.monotonic() + _RETRY_S
+
+    def _enter_sealed(self) -> None:
+        merger, backlog = self.merger, self._context.backlog
+        self._checkpointed = self.tail.capture.offset
+        merger.enter_local(self.tail.take_frames())
+        for origin, seq in list(merger.window.unreleased):
+            if seq <= backlog.last(origin):
+                del merger.window.unreleased[origin, seq]
+
+    async def _housekeeping(self) -> bool:
+        now, merger = time.monotonic(), self.merger
+        if now >= self._tick_at:
+            self._tick_at, self._news, self._reported = now + _TICK_S, True, None
+            await self._tick()
+        if not self._news or now < self._report_at:
+            return False
+        self._news, self._report_at = False, now + _REPORT_S
+        mesh = self._context.mesh
+        if (report := self.report()) != self._reported:
+            self._reported = report
+            mesh.publish(report)
+        merger.advance(self.stability.stable(mesh.reports(), mesh.sites(), merger.applied, merger.handled))
+        # While a site is away, the window is indexed bit by bit, so that its return stalls nothing.
+        if merger.window.write_rows(self._context.clock.now(wall_us()) - _SPILL_AFTER_US, _SPILL_COMMANDS):
+            self._news, self._report_at = True, now + _REPORT_S / 5
+        return merger.has_work and self._refused is None
+
+    async def _tick(self) -> None:
+        tail, shard = self.tail, self.tail.shard
+        info = await shard.connection.info("server", "stats", "memory")
+        self.merger.server.eviction = eviction_policy(info)
+        await tail.judge.tick(info)
+        self._context.counts.update(self.merger.contests.counts)
+        self.merger.contests.counts.clear()
+        while shard.function_errors:
+            self._context.counts["functions_refused"] += 1
+            log.error("Redis at %s refused a function: %r", self.master.node, shard.function_errors.pop())
+        self.restart_floor, seal = self.merger.restart_floor, tail.last_seal
+        stale = not seal or (seal.floor, seal.applied) != (self.restart_floor, self.merger.applied)
+        try:
+            if (
+                stale
+                or tail.capture.offset - self._checkpointed > _CHECKPOINT_BYTES
+                or not await shard.renew()
+            ):
+                # The second seal stores the checkpoint that the first one makes.
+                _ = await self._seal() and await self._seal()
+        except RedisError as error:
+            self._wait_out(error)
+
+    def report(self) -> Report:
+        merger, origin = self.merger, self.tail.origin
+        return Report(
+            site_of(origin),
+            self.master.shard,
+            self.master.slots,
+            origin,
+            merger.applied.get(origin, 0),
+            dict(merger.applied),
+            dict(merger.handled),
+            str(self.master.node),
+            self._context.agent_id,
+            self.phase,
+        )

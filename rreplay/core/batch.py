@@ -1,0 +1,110 @@
+"""One run of the apply script, and its reply."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rreplay import rdb
+from rreplay.core.coalesce import coalesce
+from rreplay.core.commands import OWN_FUNCTION
+from rreplay.core.frames import Command, Position, Run
+from rreplay.core.writes import Key
+
+_EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
+_NOT_RUN = frozenset({b"@want", b"@failed", b"@census", b"@fetch"})
+
+
+class Section(list[Run]):
+    def add(self, db: int, *commands: Command) -> None:
+        self.extend_run(db, list(commands))
+
+    def extend_run(self, db: int, commands: list[Command]) -> None:
+        if not self or self[-1][0] != db:
+            self.append((db, []))
+        self[-1][1].extend(commands)
+
+
+@dataclass
+class Batch:
+    """The sections run in this order, between the opening and the closing marker."""
+
+    guards: Section = field(default_factory=Section)
+    mends: Section = field(default_factory=Section)
+    notes: Section = field(default_factory=Section)  # they read the key before the frames change it
+    frames: Section = field(default_factory=Section)
+    probes: Section = field(default_factory=Section)
+    advanced: Position = field(default_factory=dict)
+
+    @property
+    def writes(self) -> bool:
+        return bool(self.mends or self.frames)
+
+    def __bool__(self) -> bool:
+        return bool(self.writes or self.notes or self.probes or self.advanced)
+
+    def script(self, dialect: rdb.Dialect, cluster: bool) -> tuple[list[Run], list[Command]]:
+        """What the script runs, and the commands that Redis allows only outside one."""
+        outside: list[Command] = []
+        mends = [(db, _expanded(commands, dialect, outside)) for db, commands in self.mends]
+        frames = [
+            (db, coalesce(_expanded(commands, dialect, outside), cluster)) for db, commands in self.frames
+        ]
+        notes = [(db, [[b"@note", note[1], note] for note in commands]) for db, commands in self.notes]
+        return [*self.guards, *mends, *notes, *frames, *self.probes], outside
+
+
+def _expanded(commands: list[Command], dialect: rdb.Dialect, outside: list[Command]) -> list[Command]:
+    names = {command[0] for command in commands}
+    if names.isdisjoint(_EXPANDED) and names.isdisjoint(_NOT_RUN):
+        return commands
+    expanded = []
+    for command in commands:
+        if command[0] == b"@function":
+            outside.append([OWN_FUNCTION, *command[2:]])
+        elif command[0] in _EXPANDED:
+            expanded.append(_restore(command, dialect))
+        elif command[0] not in _NOT_RUN:
+            expanded.append(command)
+    return expanded
+
+
+def _restore(command: Command, dialect: rdb.Dialect) -> Command:
+    _, key, payload, deadline = command
+    try:
+        return (
+            [b"@restore", key, rdb.restore_commands(key, payload, dialect), deadline]
+            if payload
+            else [b"del", key]
+        )
+    except rdb.RdbError as error:
+        return [b"@refuse", key, error.cause.encode()]
+
+
+class Reply(NamedTuple):
+    refused: set[Key]  # changed since their probe
+    survived: set[Key]  # told to expire, but not due here
+    mismatched: dict[Key, bool]  # differ from a check; whether they exist here
+    probes: dict[Key, bytes]
+    contents: dict[Key, tuple[bytes, bytes]]  # payload and fingerprint
+    scanned: tuple[bytes, list[bytes]] | None = None
+    heard: bool = False  # whether the keyspace events carry this batch's mark
+
+    @classmethod
+    def parse(cls, events: list[Command]) -> "Reply":
+        reply = cls(set(), set(), {}, {}, {})
+        for what, db, key, *detail in events:
+            match what:
+                case b"refused":
+                    reply.refused.add((db, key))
+                case b"survived":
+                    reply.survived.add((db, key))
+                case b"mismatch":
+                    reply.mismatched[db, key] = bool(detail[0])
+                case b"probe":
+                    reply.probes[db, key] = detail[0]
+                case b"content":
+                    reply.contents[db, key] = detail[0], detail[1]
+                case b"scan":
+                    reply = reply._replace(scanned=(detail[0], detail[1]))
+                case b"listeners":
+                    reply = reply._replace(heard=bool(detail[0]))
+        return reply

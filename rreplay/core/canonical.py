@@ -1,0 +1,118 @@
+"""The right order of one key's writes: where its value starts, and what follows.
+
+The start is the latest of: an overwrite, an expiry that stands, or a snapshot that covers both.
+An expiry ends the writes that its origin had seen, and no others. It does not stand if another
+site renewed the same copy meanwhile.
+"""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import NamedTuple
+
+from rreplay.core.effects import Cell, Kind, deadline_of, narrowed
+from rreplay.core.frames import Origin
+from rreplay.core.writes import Write
+
+WHOLE = (Kind.OVERWRITE, Kind.DERIVE)
+_MARKS = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS, Kind.SIGNAL)
+_NOTICES_TRIED = 4  # per origin, newest first; older ones end nothing that a newer one would not
+
+by_order = attrgetter("order")
+
+
+class Canonical(NamedTuple):
+    start: Write | None  # None: the value from before the window
+    rest: list[Write]
+    census: Write | None
+
+
+def canonical(writes: Iterable[Write]) -> Canonical:
+    ordered = sorted(writes, key=by_order)
+    changes = [w for w in ordered if w.kind not in _MARKS]
+    marks = [w for w in ordered if w.kind in _MARKS] if len(changes) < len(ordered) else []
+    at = next((i for i in reversed(range(len(changes))) if changes[i].kind in WHOLE), None)
+    start, rest = (None, changes) if at is None else (changes[at], changes[at + 1 :])
+    required = [start] if start else []
+
+    if ended := _standing([w for w in marks if w.kind is Kind.NOTICE], changes):
+        alive = _survivors([*required, *rest], ended)
+        if start and alive and alive[0] is start:
+            rest = alive[1:]
+        else:
+            start, rest = max(ended, key=by_order), alive
+            required += ended
+
+    rest = effective(rest)
+    if snapshot := _latest(marks, Kind.SNAPSHOT, required):
+        start, rest, required = snapshot, [w for w in rest if not snapshot.covers(w)], [snapshot]
+    return Canonical(start, rest, _latest(marks, Kind.CENSUS, required))
+
+
+def effective(writes: list[Write]) -> list[Write]:
+    """Without what a later write in the list assigns again."""
+    kept: list[Write] = []
+    assigned: dict[str, set[Cell]] = {}
+    for write in reversed(writes):
+        if write.kind is Kind.ASSIGN or write.kind is Kind.ADD:
+            dead = assigned.setdefault(write.effect.family, set())
+            cells = write.effect.cells(write.command)
+            if not dead.isdisjoint(cells):
+                command = narrowed(write.command, set(cells).difference(dead).__contains__)
+                if command is None:
+                    continue
+                write = write._replace(command=command)
+            if write.kind is Kind.ASSIGN:
+                dead.update(cells)
+        kept.append(write)
+    return kept[::-1]
+
+
+def _latest(marks: list[Write], kind: Kind, required: list[Write]) -> Write | None:
+    return next((m for m in reversed(marks) if m.kind is kind and all(map(m.covers, required))), None)
+
+
+def _standing(notices: list[Write], changes: list[Write]) -> list[Write]:
+    """Each origin's newest notice that no renewal outlives."""
+    by_origin: dict[Origin, list[Write]] = {}
+    for notice in reversed(notices):
+        by_origin.setdefault(notice.origin, []).append(notice)
+    standing: dict[Origin, Write] = {}
+    while notices:
+        before = dict(standing)
+        for origin, own in by_origin.items():
+            for notice in own[:_NOTICES_TRIED]:
+                if standing.get(origin) is notice or not _renewed(notice, notices, changes, standing):
+                    standing[origin] = notice
+                    break
+        if standing == before:
+            break
+    return list(standing.values())
+
+
+def _renewed(notice: Write, notices: list[Write], changes: list[Write], ended: dict[Origin, Write]) -> bool:
+    # A write after one of these was made on a new copy, of which the notice says nothing.
+    rebirths: dict[Origin, Write] = {}
+    for other in sorted([*notices, *(w for w in changes if w.kind in WHOLE)], key=by_order):
+        if not notice.covers(other):
+            rebirths.setdefault(other.origin, other)
+    expired = notice.name == b"@expired"
+    for write in reversed(changes):
+        if any(write is birth or write.covers(birth) for birth in rebirths.values()):
+            continue
+        unseen = not notice.covers(write) and not any(end.covers(write) for end in ended.values())
+        if not expired:
+            if unseen:
+                return True
+        elif (deadline := deadline_of(write.command)) is not None:
+            return unseen and deadline > int(notice.command[2])
+    return False
+
+
+def _survivors(writes: list[Write], ended: list[Write]) -> list[Write]:
+    alive = [w for w in writes if not any(end.covers(w) for end in ended)]
+    last = next((w for w in reversed(writes) if deadline_of(w.command) is not None), None)
+    if last is None or not any(end.covers(last) and end.name == b"@expired" for end in ended):
+        return alive
+    # A site that had not heard of the deadline will send no notice for what it wrote before it.
+    due_us = min((deadline_of(last.command) or 0) * 1000, max(end.timestamp for end in ended))
+    return [w for w in alive if w.timestamp >= due_us or w.covers(last) or any(map(w.covers, ended))]

@@ -1,0 +1,163 @@
+"""The contended keys of one shard: their histories, and when each is looked at next."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from rreplay.core.batch import Batch
+from rreplay.core.effects import Kind
+from rreplay.core.frames import Position
+from rreplay.core.history import History
+from rreplay.core.mend import next_step
+from rreplay.core.steps import SETTLED, Moment, Step
+from rreplay.core.window import Window
+from rreplay.core.writes import Floor, Key, Write
+
+MOST_UNSETTLED = 10_000  # beyond this, no more frames are taken until mends catch up
+
+_MOST_RESTING = 10_000
+_WORK_PER_BATCH = 4000  # in writes compared
+_REST_US = 2000  # a hot key's next client write often makes the mend needless
+_REST_PER_WRITE_US = 40
+_REST_PER_KILOBYTE_US = 200
+_WAIT_US = 100_000
+_LONGEST_BACKOFF_US = 30_000_000
+
+
+class Contests:
+    def __init__(self, window: Window) -> None:
+        self.histories: dict[int, dict[bytes, History]] = {}
+        self.unsettled: dict[Key, History] = {}
+        self.counts: Counter[str] = Counter()
+        self.unanswered: dict[Key, Position] = {}  # with what had been applied before the request
+        self._window = window
+        self._resting: dict[Key, History] = {}
+        self._queue: list[tuple[int, int, History]] = []
+        self._waiting = 0
+        self._tiebreak = itertools.count()
+        self._in_flight: dict[Key, History] = {}
+
+    def __len__(self) -> int:
+        return len(self.unsettled) + len(self._resting)
+
+    def get(self, db: int, key: bytes) -> History | None:
+        return self.histories.get(db, {}).get(key)
+
+    def load(self, db: int, keys: Collection[bytes], applied: Position) -> None:
+        """Give these keys histories. Whatever has run on them so far is settled."""
+        histories = self.histories.setdefault(db, {})
+        new = [key for key in keys if key not in histories]
+        for key, writes in (self._window.writes(db, new) if new else {}).items():
+            history = histories[key] = History(db, key, self._window.floor)
+            history.load([write for write in writes if write.within(applied)])
+            for write in sorted((w for w in writes if not w.within(applied)), key=lambda w: w.order):
+                self._add_in_flight(history, write)
+            self.touch(history)
+
+    def _add_in_flight(self, history: History, write: Write) -> None:
+        history.add(write)
+        if write.order[2] < 0:
+            history.lacking = True  # the sweep may or may not have reached this key
+        elif write.kind is not Kind.SIGNAL and write.name != b"@expired":
+            history.in_flight.append(write)
+
+    def touch(self, history: History) -> None:
+        key = history.db, history.key
+        self._in_flight[key] = history
+        if key not in self.unsettled:
+            self._resting.pop(key, None)
+            self.unsettled[key] = history
+            self._schedule(history, history.rested_us)
+        elif history.due_us > history.rested_us:
+            self._schedule(history, history.rested_us)
+
+    def land(self) -> None:
+        for history in self._in_flight.values():
+            history.land()
+        self._in_flight = {}
+
+    def _schedule(self, history: History, due_us: int) -> None:
+        history.due_us = due_us
+        heapq.heappush(self._queue, (due_us, next(self._tiebreak), history))
+
+    @property
+    def next_due_us(self) -> int | None:
+        return self._queue[0][0] if self._queue else None
+
+    def is_crowded(self, now_us: int) -> bool:
+        return len(self.unsettled) > MOST_UNSETTLED and self._queue[0][0] <= now_us
+
+    def oldest_floor(self) -> Floor:
+        owing = (h for h in self._resting.values() if h.unchecked or h.must_check)
+        floors = (history.floor for history in itertools.chain(self.unsettled.values(), owing))
+        return min((self._window.floor, *floors), key=lambda floor: floor.timestamp)
+
+    def plan(self, batch: Batch, moment: Moment, now_us: int) -> None:
+        work = 0
+        for history in self._due(now_us):
+            self._plan_key(batch, history, moment, now_us)
+            work += len(history.writes) + 2
+            if work > _WORK_PER_BATCH:
+                break
+        floor = self._window.floor
+        for key in list(itertools.islice(self._resting, _WORK_PER_BATCH // 4)):
+            history = self._resting[key]
+            if history.needed_until > floor.timestamp and len(self._resting) <= _MOST_RESTING:
+                break
+            self._retire(batch, self._resting.pop(key), moment)
+
+    @property
+    def can_retire(self) -> bool:
+        oldest = next(iter(self._resting.values()), None)
+        return oldest is not None and oldest.needed_until <= self._window.floor.timestamp
+
+    def _due(self, now_us: int) -> Iterator[History]:
+        while self._queue and self._queue[0][0] <= now_us:
+            due_us, _, history = heapq.heappop(self._queue)
+            if history.due_us == due_us and self.unsettled.get((history.db, history.key)) is history:
+                yield history
+
+    def _plan_key(self, batch: Batch, history: History, moment: Moment, now_us: int) -> None:
+        db, key = history.db, history.key
+        size = len(history.content or b"")
+        step = next_step(history, moment)
+        history.content = None
+        size += sum(len(w.command[2]) for w in history.writes if w.kind in (Kind.SNAPSHOT, Kind.CENSUS))
+        rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US + size * _REST_PER_KILOBYTE_US // 1024
+        backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << history.failures) if history.failures else 0
+        history.rested_us = now_us + (1 if step.probe else max(rest_us, backoff_us))
+        if step is SETTLED or step.waiting:
+            self.unanswered.pop((db, key), None)
+        if step is SETTLED:
+            del self.unsettled[db, key]
+            if history.needed_until <= self._window.floor.timestamp:
+                self._retire(batch, history, moment)
+            else:
+                history.trim(self._window.floor)
+                self._resting[db, key] = history
+            return
+        self._take(batch, history, step)
+        self._schedule(history, history.rested_us + (_WAIT_US if step.waiting else 0))
+
+    def _take(self, batch: Batch, history: History, step: Step) -> None:
+        db, key = history.db, history.key
+        self._in_flight[db, key] = history
+        if step.guard is not None:
+            batch.guards.add(db, [b"@guard", key, b"", b"0", step.guard])
+        if step.commands:
+            batch.mends.add(db, *step.commands)
+            history.in_flight += step.writes
+            self.counts["replay"] += 1
+        if step.note:
+            batch.notes.add(db, step.note)
+            self.counts[step.note[0][1:].decode()] += 1
+        if step.probe:
+            batch.probes.add(db, [b"@content", key])
+
+    def _retire(self, batch: Batch, history: History, moment: Moment) -> None:
+        del self.histories[history.db][history.key]
+        contender = history.contender
+        if history.must_check or (history.unchecked and contender and moment.is_own(contender)):
+            batch.notes.add(history.db, [b"@check", history.key])
+            self.counts["check"] += 1

@@ -1,0 +1,190 @@
+"""What a worker knows about one contended key: its writes, and the order in which they ran here."""
+
+from rreplay.core.canonical import WHOLE, by_order, canonical
+from rreplay.core.effects import Cell, Kind, deadline_of, narrowed, without_deadline
+from rreplay.core.frames import Command, Origin
+from rreplay.core.lanes import Lanes, trusted
+from rreplay.core.writes import Conflict, Floor, Write
+
+_EXACT = frozenset({b"set", b"del", b"incr", b"incrby", b"@expired", b"@function"})
+"""Conflicts among these leave nothing for the digest check to find."""
+
+_SUMMARIES = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS)
+
+
+class History:
+    def __init__(self, db: int, key: bytes, floor: Floor) -> None:
+        self.db, self.key, self.floor = db, key, floor
+        self.writes: list[Write] = []
+        self.ran: list[Write] = []
+        self.in_flight: list[Write] = []  # they run after any local write that is yet to be heard of
+        self.replayable_after = 0  # an overwrite before this has lost some of its followers
+        self.needed_until = 0  # the timestamp of the last write that makes this history matter
+        self.contender: Write | None = None  # the later of the last concurrent pair
+        self.unchecked = False
+        self.must_check = False  # even if the contender is another site's
+        self.lacking = False  # the copy here is not what `ran` says
+        self.unsure = False  # after a restart, concurrent writes may have run in any order
+        self.owes_snapshot = False
+        self.failures = 0
+        self.due_us = 0
+        self.rested_us = 0
+        self.waiting_since_us = 0
+
+        self.in_step = True  # a queue is in the order that its next pop expects
+        self.astray = False  # it skipped a pop or kept its own order, and no census has mended that
+        self.owes_census = False
+        self.owed: list[Write] = []  # moves and replacements whose element never arrived
+        self.conformed: Write | None = None
+        self.content: bytes | None = None  # as of the last probe, with its fingerprint
+        self.fingerprint = b""
+        self.dropping: tuple[int, set[Cell]] | None = None  # members that the mend in flight removes
+        self._forget()
+
+    def _forget(self) -> None:
+        self._top: Write | None = None
+        self._assigned: dict[tuple[str, Cell], Write] = {}
+        self._last: dict[Origin, Write] = {}
+        self._last_change: dict[Origin, Write] = {}
+        self._census: Write | None = None
+        self._lanes = Lanes()
+
+    def load(self, writes: list[Write]) -> None:
+        """Start from writes that are known to have settled."""
+        self.writes = []
+        self._forget()
+        for write in self._usable(sorted(writes, key=by_order)):
+            self.add(write)
+        start, rest, census = canonical(self.writes)
+        self.ran = [start, *rest] if start else rest
+        self.conformed, self.in_step = census, True
+
+    def _usable(self, writes: list[Write]) -> list[Write]:
+        """A summary is no start once writes that it does not cover are forgotten. It is stable by
+        then, so it goes, with all that it covers."""
+        for summary in [w for w in writes if w.kind in _SUMMARIES]:
+            if not summary.stamp.has_seen(self.floor.position):
+                writes = [w for w in writes if w is not summary and not summary.covers(w)]
+                self.replayable_after = summary.timestamp
+        return writes
+
+    def trim(self, floor: Floor) -> None:
+        self.floor = floor
+        if any(write.within(floor.position) for write in self.writes):
+            self.load([write for write in self.writes if not write.within(floor.position)])
+
+    def add(self, write: Write, conflicts: list[Conflict] | None = None) -> None:
+        self.writes.append(write)
+        kind = write.kind
+        for other in self._last.values():
+            if not write.covers(other) and not (write.name == other.name == b"@check"):
+                self._contend(write, other)
+        self._last[write.origin] = write
+        if kind is Kind.SIGNAL:
+            if write.name == b"@want":
+                self.needed_until = max(self.needed_until, write.timestamp)
+            return
+        if kind is Kind.CENSUS or kind is Kind.SNAPSHOT:
+            self.needed_until = max(self.needed_until, write.timestamp)
+            self.in_step = False
+            if kind is Kind.CENSUS and (not self._census or self._census.order < write.order):
+                self._census = write
+            return
+        if self._lanes.add(write, self._census) or not trusted(write, self._census):
+            self.in_step = False
+        if kind is not Kind.NOTICE:
+            if conflicts is not None:
+                self._note_losers(write, conflicts)
+            self._last_change[write.origin] = write
+            self._rank(write)
+
+    def _contend(self, write: Write, other: Write) -> None:
+        later = max(write, other, self.contender or write, key=by_order)
+        self.contender, self.needed_until = later, max(self.needed_until, later.timestamp)
+        self.unchecked = self.unchecked or write.name not in _EXACT or other.name not in _EXACT
+
+    def _rank(self, write: Write) -> None:
+        if write.kind in WHOLE:
+            if not self._top or self._top.order < write.order:
+                self._top = write
+        elif write.kind is Kind.ASSIGN:
+            for cell in write.effect.cells(write.command):
+                best = self._assigned.get((write.effect.family, cell))
+                if not best or best.order < write.order:
+                    self._assigned[write.effect.family, cell] = write
+
+    def _note_losers(self, write: Write, conflicts: list[Conflict]) -> None:
+        rivals = {self._top.order: self._top} if self._top else {}
+        family = write.effect.family
+        for other in self._last_change.values():
+            if write.kind in WHOLE or _clash_of_types(write, other):
+                rivals[other.order] = other
+        for cell in write.effect.cells(write.command):
+            if assigned := self._assigned.get((family, cell)):
+                rivals[assigned.order] = assigned
+        for rival in rivals.values():
+            if write.concurrent(rival):
+                loser, winner = sorted((write, rival), key=by_order)
+                overrides = winner.kind in WHOLE or (winner.kind is Kind.ASSIGN and loser.kind not in WHOLE)
+                if overrides or _clash_of_types(loser, winner):
+                    conflicts.append(Conflict(self.db, self.key, "lost", loser, winner))
+
+    def admit(self, write: Write, now_ms: int) -> Command | None:
+        """What to run of a remote write that was just added, leaving out what is known to have lost."""
+        kind, name = write.kind, write.name
+        if kind is Kind.SIGNAL or name == b"@expired":
+            return write.command  # neither can harm a newer value
+        if kind in (Kind.SNAPSHOT, Kind.CENSUS) or name == b"@fetch":
+            return None
+        if self._top and self._top.order > write.order:
+            return None
+        if kind is Kind.NOTICE and not all(map(write.covers, self._last_change.values())):
+            return None
+        if (kind is Kind.TAKE or name == b"@give") and (self.lacking or not self.in_step):
+            self.skip(write)
+            return None
+        if kind is Kind.ASSIGN or kind is Kind.ADD:
+            family, assigned = write.effect.family, self._assigned
+            command = narrowed(
+                write.command, lambda cell: assigned.get((family, cell), write).order <= write.order
+            )
+            if command is None:
+                return None
+            write = write._replace(command=command)
+        self.in_flight.append(write)
+        return defused(write.command, now_ms)
+
+    def skip(self, write: Write) -> None:
+        self.astray, self.in_step = True, False
+        if write.name == b"@give" or (write.name == b"@ltake" and write.command[2][0].lower() == b"lset"):
+            self.owed.append(write)
+
+    def refuse(self) -> None:
+        """The key changed after its probe, so nothing guarded ran in this batch."""
+        for write in self.in_flight:
+            if write.kind is Kind.TAKE or write.name == b"@give":
+                self.skip(write)
+        self.in_flight = [w for w in self.in_flight if w.kind is not Kind.NOTICE]
+        self.astray, self.in_step = True, False
+
+    def land(self) -> None:
+        """The batch in flight has run, after every local write heard of so far."""
+        if self.dropping:
+            raced_from, members = self.dropping
+            self.ran[raced_from:] = [
+                w for w in self.ran[raced_from:] if members.isdisjoint(w.effect.cells(w.command))
+            ]
+        self.ran += self.in_flight
+        self.in_flight, self.dropping = [], None
+
+
+def _clash_of_types(a: Write, b: Write) -> bool:
+    families = {a.effect.family, b.effect.family} - {"", "opaque"}
+    return len(families) == 2 and not families <= {"string", "bits", "sketch"}
+
+
+def defused(command: Command, now_ms: int) -> Command:
+    """Another site's deadline that has passed would end writes which that site never saw.
+    Its notice will follow, and ends only the right ones."""
+    deadline = deadline_of(command)
+    return without_deadline(command) if deadline is not None and deadline <= now_ms else command

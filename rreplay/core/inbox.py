@@ -1,0 +1,45 @@
+"""Picks the next remote frames: in timestamp order, and each after everything that it had seen."""
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+from rreplay.core.frames import Frame, Origin, Position
+from rreplay.core.window import Frames
+
+
+def in_order(
+    frames: Frames,
+    after: Position,
+    until: Position,
+    blocked: dict[Origin, str],
+    believable: Callable[[Frame], bool] = lambda _: True,
+) -> Iterator[Frame]:
+    """Says in `blocked` why an origin stops short of `until`."""
+    position = dict(after)
+    heads: dict[Origin, Frame] = {}
+
+    def peek(origin: Origin) -> None:
+        seq = position.get(origin, 0) + 1
+        if seq > until[origin]:
+            return
+        frame = frames.get(origin, seq)
+        if frame is None:
+            blocked[origin] = "gap" if seq < frames.first(origin) else "damaged"
+        elif believable(frame):
+            heads[origin] = frame
+        else:
+            blocked[origin] = "clock"
+
+    for origin in until:
+        peek(origin)
+    while heads:
+        for frame in sorted(heads.values(), key=attrgetter("timestamp", "origin")):
+            if all(position.get(origin, 0) >= seq for origin, seq in frame.seen.items()):
+                break
+        else:
+            blocked.update(dict.fromkeys(heads, "waiting"))
+            return
+        yield frame
+        position[frame.origin] = frame.seq
+        del heads[frame.origin]
+        peek(frame.origin)

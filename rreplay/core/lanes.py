@@ -1,0 +1,60 @@
+"""Which concurrent writes leave a queue in different orders at different sites."""
+
+from rreplay.core.effects import Kind
+from rreplay.core.frames import Origin
+from rreplay.core.writes import Write
+
+Lane = tuple[str, bytes]
+"""What a write does, and at which end or to which group."""
+
+
+def _lane(write: Write) -> Lane | None:
+    name, command = write.name, write.command
+    if name in (b"lpush", b"rpush"):
+        return "push", name[:1].upper()
+    if name in (b"@give", b"@pop", b"@move"):
+        return "push" if name == b"@give" else "pop", command[2]
+    if name == b"@xadd":
+        return "append", b""
+    if name == b"@group":
+        return "group", command[3]
+    if name == b"@xtake" and command[2][0].lower() == b"xdel":
+        return "erase", b""
+    if write.kind in (Kind.ASSIGN, Kind.ADD):
+        return ("cell", b"") if write.effect.family else None
+    return "any", b""
+
+
+def _commute(a: Lane, b: Lane) -> bool:
+    match sorted((a[0], b[0])):
+        case ["push", "push"] | ["pop", "push"] | ["group", "group"]:
+            return a[1] != b[1]
+        case ["cell", "cell"] | ["append", "group"] | ["append" | "erase", "erase"]:
+            return True
+    return False
+
+
+def trusted(write: Write, census: Write | None) -> bool:
+    """A pop means the same everywhere only in the order of its own site's census."""
+    if write.kind is not Kind.TAKE or census is None:
+        return True
+    return write.origin == census.origin
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self._last: dict[tuple[Origin, Lane], Write] = {}
+
+    def add(self, write: Write, census: Write | None = None) -> bool:
+        """Whether the write clashes with an earlier one whose place the census has not fixed."""
+        lane = _lane(write)
+        if lane is None:
+            return False
+        self._last[write.origin, lane] = write
+        return any(
+            write.concurrent(other)
+            and not _commute(lane, other_lane)
+            and not (census and census.covers(other))
+            for (origin, other_lane), other in self._last.items()
+            if origin != write.origin
+        )

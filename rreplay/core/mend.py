@@ -1,0 +1,183 @@
+"""Apply, then compare and mend: the next step that brings one key to its right order.
+
+Every step can itself race with a client. The stream shows that, and the rule runs again.
+"""
+
+from rreplay.core import queues
+from rreplay.core.canonical import WHOLE, Canonical, canonical, effective
+from rreplay.core.effects import DEADLINE, Cell, Kind, deadline_of, narrowed, without_deadline
+from rreplay.core.history import History
+from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
+from rreplay.core.writes import Order, Write
+
+_RESETS = (*WHOLE, Kind.SNAPSHOT, Kind.NOTICE)
+_CELL_KINDS = (Kind.ASSIGN, Kind.ADD)
+_EMPTY: Order = (0, "", 0)
+_GHOST_LIFE_MS = 1000
+
+CellState = tuple[Order | None, set[Order]]
+"""A cell's last assignment, and the increments since."""
+
+
+def next_step(history: History, moment: Moment) -> Step:
+    right = canonical(history.writes)
+    step = _compare(history, right, moment)
+    if step is not SETTLED:
+        return step
+    history.ran = [right.start, *right.rest] if right.start else right.rest
+    if history.owes_snapshot or _is_asked(history, right, moment):
+        history.owes_snapshot = False
+        return Step(note=[b"@snap", history.key])
+    history.in_step, history.failures = True, 0
+    return SETTLED
+
+
+def _is_asked(history: History, right: Canonical, moment: Moment) -> bool:
+    snapshot = right.start if right.start and right.start.kind is Kind.SNAPSHOT else None
+    overwrite = right.start if right.start and right.start.kind is not Kind.DERIVE else None
+    return any(
+        write.command[0] == b"@want"
+        and not moment.is_own(write)
+        and not (snapshot and snapshot.covers(write))
+        and not (overwrite and not snapshot and not write.covers(overwrite))
+        for write in history.writes
+    )
+
+
+def _identity(start: Write | None) -> Order | None:
+    if start is None:
+        return None
+    return _EMPTY if start.kind is Kind.NOTICE or start.name == b"del" else start.order
+
+
+def _compare(history: History, right: Canonical, moment: Moment) -> Step:
+    at = next((i for i in reversed(range(len(history.ran))) if history.ran[i].kind in _RESETS), -1)
+    ran_start, ran = history.ran[at] if at >= 0 else None, history.ran[at + 1 :]
+    start = right.start
+    replayable = bool(start and start.kind is not Kind.DERIVE and start.timestamp >= history.replayable_after)
+    unsure, history.unsure = history.unsure, False
+    if unsure and start and replayable and _may_be_displaced(start, history):
+        history.lacking = True
+
+    if history.lacking or _identity(start) != _identity(ran_start):
+        return _replay(history, right, moment) if replayable else _ask(history, moment)
+
+    queue = queues.is_queue(right)
+    if queue and unsure:
+        history.astray = True
+    step = _mend_cells(history, right.rest, ran, unsure and not queue, queue, moment)
+    if step is None:
+        return _replay(history, right, moment) if replayable else Step(note=[b"@snap", history.key])
+    if step is SETTLED and queue:
+        return queues.next_step(history, right, ran, moment)
+    if step is SETTLED:
+        history.astray = history.owes_census = False
+        history.owed = []
+    return step
+
+
+def _may_be_displaced(start: Write, history: History) -> bool:
+    return start.kind is not Kind.OVERWRITE or any(map(start.concurrent, history.writes))
+
+
+def _only_cells(writes: list[Write]) -> bool:
+    families = {write.effect.family for write in writes} - {""}
+    return len(families) <= 1 and all(write.kind in _CELL_KINDS for write in writes)
+
+
+def _cells(writes: list[Write]) -> dict[Cell, CellState]:
+    cells: dict[Cell, CellState] = {}
+    for write in writes:
+        for cell in write.effect.cells(write.command):
+            if write.kind is Kind.ASSIGN:
+                cells[cell] = write.order, set()
+            else:
+                cells.setdefault(cell, (None, set()))[1].add(write.order)
+    return cells
+
+
+def _mend_cells(
+    history: History, right: list[Write], ran: list[Write], unsure: bool, queue: bool, moment: Moment
+) -> Step | None:
+    """None if only the whole key can be mended."""
+    if queue:
+        alive = {write.order for write in right}
+        if any(w.kind is Kind.PUSH and w.order not in alive for w in ran):
+            return None
+    elif not _only_cells(right + ran):
+        order = [[w.order for w in writes if not is_deadline(w)] for writes in (right, effective(ran))]
+        if (unsure and history.contender) or order[0] != order[1]:
+            return None
+        right, ran = ([w for w in writes if is_deadline(w)] for writes in (right, ran))
+
+    wanted, found = _cells(right), _cells(ran)
+    again: set[Cell] = set()
+    missing: set[Order] = set()
+    for cell in wanted.keys() | found.keys():
+        assignment, increments = wanted.get(cell, (None, set()))
+        ran_assignment, ran_increments = found.get(cell, (None, set()))
+        if assignment == ran_assignment and ran_increments <= increments and not (unsure and assignment):
+            missing |= increments - ran_increments
+        elif assignment:
+            again.add(cell)
+        else:
+            return None
+    writes = []
+    for write in right if again or missing else ():
+        command = write.command if write.order in missing else None
+        if write.kind in _CELL_KINDS and (command := command or narrowed(write.command, again.__contains__)):
+            writes.append(write._replace(command=command))
+    return Step([moment.runnable(write) for write in writes], writes) if writes else SETTLED
+
+
+def _replay(history: History, right: Canonical, moment: Moment) -> Step:
+    start, rest, key = right.start, right.rest, history.key
+    assert start is not None
+    note = [b"@doom", key, b"%d" % (moment.now_ms + _GHOST_LIFE_MS)] if _is_haunted(history, right) else None
+    if start.kind is Kind.NOTICE or (start.kind is Kind.SNAPSHOT and not start.command[2]):
+        first = [b"del", key]
+    else:
+        first = moment.runnable(start)
+        if any(deadline_of(write.command) is not None for write in rest):
+            first = without_deadline(first)
+    history.lacking, history.conformed, history.owed = False, None, []
+    if queues.is_queue(right):
+        rest = queues.replayable(history, rest)
+    return Step([first, *map(moment.runnable, rest)], [start, *rest], note)
+
+
+def _is_haunted(history: History, right: Canonical) -> bool:
+    """Whether a late increment brought an expired counter back for a moment. A client that counted
+    on from it did not see 1, so it will set no deadline."""
+    if not right.start or right.start.kind is not Kind.NOTICE:
+        return False
+    alive = {write.order for write in right.rest}
+    if any(DEADLINE in write.effect.cells(write.command) for write in right.rest):
+        return False
+    ghost = False
+    for before, write in zip([None, *history.ran], history.ran, strict=False):
+        if write.kind in _RESETS:
+            ghost = False
+        elif write.kind is Kind.ADD and before and before.kind is Kind.NOTICE:
+            ghost = write.order not in alive
+        elif ghost and write.kind is Kind.ADD and write.order in alive:
+            return True
+    return False
+
+
+def _ask(history: History, moment: Moment) -> Step:
+    """Only another site has the value. If every site has heard and none has it, this copy must do."""
+    last = next(
+        (
+            w
+            for w in reversed(history.writes)
+            if w.kind is Kind.SNAPSHOT or (w.name == b"@want" and moment.is_own(w))
+        ),
+        None,
+    )
+    if last is None or last.kind is Kind.SNAPSHOT:
+        return Step(note=[b"@want", history.key])
+    if not last.within(moment.stable):
+        return WAITING
+    history.lacking = False
+    return Step(note=[b"@snap", history.key])

@@ -1,0 +1,352 @@
+"""Decides what one shard's Redis runs next.
+
+The caller's duties, in order and with one batch in flight at a time: `plan`; run the batch; read the
+stream through its echo; pass the frames that it sealed to `enter_local`; `finish`. While Redis
+refuses a batch, bare seals and `enter_local` may go on, and the same batch is sent again.
+"""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+from operator import itemgetter
+
+from rreplay.core.batch import Batch, Reply
+from rreplay.core.clock import HybridClock
+from rreplay.core.coalesce import by_key
+from rreplay.core.contests import Contests
+from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind
+from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
+from rreplay.core.guards import Guard, guards_for
+from rreplay.core.history import History
+from rreplay.core.inbox import in_order
+from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
+from rreplay.core.steps import Moment
+from rreplay.core.sweeping import Walk
+from rreplay.core.window import Frames, Rows, Window
+from rreplay.core.writes import Conflict, Key, Stamp, Write
+
+BATCH_COMMANDS = 2000
+BATCH_BYTES = 1024 * 1024
+
+_SPECIAL = NEED_HISTORY | READS_OTHER_KEYS
+_ORDER_ERRORS = re.compile(
+    rb"WRONGTYPE|NOGROUP|BUSYGROUP|not an integer|not a valid|overflow|NaN|no such key|out of range"
+    rb"|key to exist|smaller than|key is missing"
+)
+"""On a contended key these come from running in the wrong order, which the merge rule mends."""
+
+_name, _key = itemgetter(0), itemgetter(1)
+
+
+@dataclass
+class Server:
+    databases: int = 16
+    eviction: str = "noeviction"  # the policy in force: none without a memory limit
+
+
+class Merger:
+    def __init__(
+        self,
+        origin: Origin,
+        floor: Position,
+        frames: Frames,
+        selector: Selector,
+        rows: Rows,
+        clock: HybridClock,
+        server: Server,
+    ) -> None:
+        self.origin = origin
+        self.applied: Position = dict(floor)
+        self.stable: Position = dict(floor)
+        self.window = Window(floor, frames, selector, rows)
+        self.contests = Contests(self.window)
+        self.conflicts: list[Conflict] = []
+        self.blocked: dict[Origin, str] = {}
+        self.paused = False  # no remote frame is taken
+        self.server = server
+        self._frames, self._selector, self._clock = frames, selector, clock
+        self._shard = shard_of(origin)
+        self._staged: list[tuple[Frame, Selection]] = []
+        self._guards: dict[Key, Guard] = {}
+        self._probes: dict[Key, bytes] = {}
+        self._in_flight: list[tuple[Frame, Selection]] = []
+        self._derived: list[tuple[int, bytes, list[bytes]]] = []
+        self._walks: deque[Walk] = deque()
+        self._now_ms = 0
+
+    @property
+    def handled(self) -> Position:
+        return next(iter(self.contests.unanswered.values()), self.applied)
+
+    @property
+    def restart_floor(self) -> Position:
+        floors = [self.contests.oldest_floor(), *(walk.floor for walk in self._walks)]
+        return min(floors, key=lambda floor: floor.timestamp).position
+
+    @property
+    def has_work(self) -> bool:
+        """Whether to plan again at once."""
+        return bool(self._staged or self._walks or self.contests.can_retire)
+
+    def rebuild(self, applied: Position, wall_us: int) -> None:
+        """Go over the frames that ran before a restart. Their exact order is lost."""
+        self._now_ms = wall_us // 1000
+        for origin in applied:
+            start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
+            self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
+        for frame in in_order(self._frames, dict(self.applied), applied, {}):
+            self._clock.pass_own(frame.timestamp)
+            if shard_of(frame.origin) == self._shard:
+                self._enter_ran(frame)
+            elif selection := self._if_needed(frame):
+                self._sweep_histories(selection.sweeps, ran=False)
+                self._enter(frame, selection, Batch())
+            self.window.enter(frame)
+            self.applied[frame.origin] = frame.seq
+            self.contests.land()
+        self.applied.update(applied)
+        self.window.head.update(applied)
+        self._derived, self.conflicts = [], []
+        for history in self.contests.unsettled.values():
+            history.unsure = True
+
+    def advance(self, stable: Position) -> None:
+        self.stable = stable
+        self.window.advance(stable)
+
+    def enter_local(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            self._clock.pass_own(frame.timestamp)
+            self.window.unreleased[frame.origin, frame.seq] = frame
+            self._enter_ran(frame)
+
+    def plan(self, wall_us: int) -> Batch:
+        batch, self._now_ms = Batch(), wall_us // 1000
+        self.contests.plan(batch, Moment(self._shard, self._now_ms, self.stable), wall_us)
+        if not self._staged and not self._is_held(wall_us):
+            self._stage(wall_us)
+        if self._walks:
+            self._walk(batch)
+        elif self._staged and self._guards.keys() <= self._probes.keys():
+            self._take_staged(batch)
+            if not self._is_held(wall_us) and self._guards:
+                self._stage(wall_us)  # a queue's next frames are probed on the way
+            else:
+                self._guards = {}
+        if not self._walks:
+            for (db, key), guard in self._guards.items():
+                batch.probes.add(db, [b"@probe", key, *guard])
+        self._probes = {}
+        if not batch.writes and not batch.probes:
+            # Nothing for Redis: the next seal will record the new position.
+            self.applied.update(batch.advanced)
+            batch.advanced, self._in_flight = {}, []
+        return batch
+
+    def finish(self, batch: Batch, reply: Reply) -> None:
+        for db, key in reply.refused:
+            self._history(db, key).refuse()
+        for db, key in reply.survived:
+            self._history(db, key)
+        for (db, key), exists in reply.mismatched.items():
+            self._mismatch(self._history(db, key), exists)
+        for (db, key), (content, fingerprint) in reply.contents.items():
+            history = self._history(db, key)
+            history.content, history.fingerprint = content, fingerprint
+        if reply.scanned:
+            self._walks[0].scanned(*reply.scanned)
+        self.contests.land()
+        self.applied.update(batch.advanced)
+        self._probes, self._in_flight, self._derived = reply.probes, [], []
+
+    def snapshot(self, db: int, keys: list[bytes]) -> None:
+        """Ship these keys as they are here, once they are settled."""
+        self.contests.load(db, keys, self.applied)
+        for key in keys:
+            self._history(db, key).owes_snapshot = True
+
+    def _is_held(self, wall_us: int) -> bool:
+        return self.paused or bool(self._walks) or self.contests.is_crowded(wall_us)
+
+    def _history(self, db: int, key: bytes) -> History:
+        self.contests.load(db, (key,), self.applied)
+        history = self.contests.histories[db][key]
+        self.contests.touch(history)
+        return history
+
+    def _mismatch(self, history: History, exists: bool) -> None:
+        if history.contender or history.lacking or not history.in_step or history.failures:
+            history.must_check = True  # too early to tell
+            return
+        self.contests.counts["mismatch"] += 1
+        if exists and self.server.eviction == "noeviction":
+            history.owes_snapshot = True
+        else:
+            history.lacking = True
+
+    def _stage(self, wall_us: int) -> None:
+        head, frames = self.window.head, self._frames
+        until = {
+            o: last
+            for o in frames.origins()
+            if o != self.origin and (last := frames.last(o)) > head.get(o, 0)
+        }
+        self.blocked, self._guards, commands, size = {}, {}, 0, 0
+        for frame in in_order(
+            frames, head, until, self.blocked, lambda f: self._clock.observe(f.timestamp, wall_us)
+        ):
+            selection = self._selector.select(frame)
+            if selection.sweeps and self._staged:
+                break
+            self._staged.append((frame, selection))
+            commands += sum(len(run[1]) for run in selection.runs) + 1
+            size += unpacked_size(frame)
+            if selection.sweeps and not self._has_run(frame):
+                self._sweep_histories(selection.sweeps, ran=False)
+                self._walks += [Walk(s, self.server.databases, self.window.floor) for s in selection.sweeps]
+            if selection.sweeps or commands >= BATCH_COMMANDS or size >= BATCH_BYTES:
+                break
+        self._guards = guards_for(run for f, s in self._staged if not self._has_run(f) for run in s.runs)
+
+    def _has_run(self, frame: Frame) -> bool:
+        """Another shard of this site wrote it, so any slots that it shares came here with its effects."""
+        return site_of(frame.origin) == site_of(self.origin) and shard_of(frame.origin) != self._shard
+
+    def _take_staged(self, batch: Batch) -> None:
+        for (db, key), guard in self._guards.items():
+            batch.guards.add(db, [b"@guard", key, *guard, self._probes[db, key]])
+        self._in_flight, self._staged = self._staged, []
+        for frame, selection in self._in_flight:
+            self.window.reopen(frame)
+            self._enter(frame, selection, None if self._has_run(frame) else batch)
+            self.window.enter(frame)
+            batch.advanced[frame.origin] = frame.seq
+
+    def _if_needed(self, frame: Frame) -> Selection | None:
+        """A frame that has run is opened only if it may concern a contended key."""
+        plain = all(part.plain for part in frame.parts)
+        quiet = not (self.contests or self.window.sweeps or self._derived or self.window.unseen_by(frame))
+        selection = NOTHING if plain and quiet else self._selector.select(frame)
+        return selection if selection.runs or selection.sweeps else None
+
+    def _enter_ran(self, frame: Frame) -> None:
+        if selection := self._if_needed(frame):
+            self._sweep_histories(selection.sweeps, ran=True)
+            swaps = [sweep for sweep in selection.sweeps if sweep.name == b"@fetch"]
+            self._walks += [Walk(swap, self.server.databases, self.window.floor) for swap in swaps]
+            self._enter(frame, selection, None)
+            for db, commands in selection.runs if self._derived else ():
+                self._spoil_derived(db, set(map(_key, commands)))
+        self.window.enter(frame)
+        self.applied[frame.origin] = frame.seq
+
+    def _spoil_derived(self, db: int, changed: set[bytes]) -> None:
+        """A local write got in before the batch, so what the batch made from that key is wrong."""
+        for other_db, key, sources in self._derived:
+            if other_db == db and not changed.isdisjoint(sources):
+                self._history(db, key).lacking = True
+                changed.add(key)
+
+    def _sweep_histories(self, sweeps: list[Sweep], ran: bool) -> None:
+        for sweep in sweeps:
+            for db, commands in (run for _, selection in self._in_flight for run in selection.runs if ran):
+                if sweep.has_database(db):
+                    keys = {key for key in map(_key, commands) if not key.startswith(OWN_PREFIX)}
+                    self.contests.load(db, keys, self.applied)
+                    self._spoil_derived(db, {source for _, _, sources in self._derived for source in sources})
+            for db, histories in self.contests.histories.items():
+                for key, history in histories.items():
+                    if write := sweep.write(db, key):
+                        history.add(write, self.conflicts)
+                        history.ran += [write] if ran else []
+                        self.contests.touch(history)
+            self.window.sweeps.append(sweep)
+
+    def _walk(self, batch: Batch) -> None:
+        walk = self._walks[0]
+        db, keys = walk.step(batch)
+        stamp = walk.sweep.stamp
+        if shard_of(stamp.origin) == self._shard:
+            # A swap: the peers have emptied both databases, and get what is in them now.
+            plain = [key for key in keys if not self.contests.get(db, key)]
+            self.snapshot(db, [key for key in keys if self.contests.get(db, key)])
+            batch.notes.extend_run(db, [[b"@snap", key] for key in plain])
+        elif keys:
+            deletes = [[b"del", key] for key in keys]
+            unseen = self.window.unseen_by(stamp)
+            self.contests.load(db, self.window.contended(unseen, db, deletes) if unseen else (), self.applied)
+            batch.frames.extend_run(db, [c for c in deletes if not self.contests.get(db, c[1])])
+        if walk.finished and not batch.probes:
+            self._walks.popleft()
+
+    def _enter(self, frame: Frame, selection: Selection, batch: Batch | None) -> None:
+        """Record a frame's writes on contended keys. With a batch, also add what should run."""
+        unseen = self.window.unseen_by(frame)
+        for db, commands in selection.runs:
+            names = set(map(_name, commands))
+            if b"@evicted" in names and batch is not None and not self.server.eviction.startswith("allkeys"):
+                commands = self._without_evictions(commands)
+            contended = self.window.contended(unseen, db, commands) if unseen else set()
+            contended |= self.window.swept(frame, db, commands)
+            if histories := self.contests.histories.get(db):
+                contended |= histories.keys() & map(_key, commands)
+            if not names.isdisjoint(_SPECIAL):
+                contended |= self._special_keys(db, commands, contended, batch is None)
+            if contended:
+                self.contests.load(db, contended, self.applied)
+                commands = self._enter_contended(Stamp.of(frame), db, commands, contended, batch is None)
+            if batch is not None and commands:
+                batch.frames.extend_run(db, commands)
+                if not names.isdisjoint(READS_OTHER_KEYS):
+                    self._derived += [(db, c[1], c[2]) for c in commands if c[0] in READS_OTHER_KEYS]
+
+    def _without_evictions(self, commands: list[Command]) -> list[Command]:
+        """A volatile policy could evict only keys with a deadline, which is what an expiry takes."""
+        if self.server.eviction.startswith("volatile"):
+            return [[b"@evicted", c[1], b"volatile"] if c[0] == b"@evicted" else c for c in commands]
+        return [[b"@failed", c[1]] if c[0] == b"@evicted" else c for c in commands]
+
+    def _special_keys(self, db: int, commands: list[Command], contended: set[bytes], ran: bool) -> set[bytes]:
+        keys: set[bytes] = set()
+        for command in commands:
+            name, key = command[:2]
+            if name in READS_OTHER_KEYS:
+                if any(s in contended or s in keys or self.contests.get(db, s) for s in command[2]):
+                    keys.add(key)
+            elif name in NEED_HISTORY and name != (b"@fetch" if ran else b"@failed"):
+                keys.add(key)
+        return keys
+
+    def _enter_contended(
+        self, stamp: Stamp, db: int, commands: list[Command], keys: set[bytes], ran: bool
+    ) -> list[Command]:
+        histories = self.contests.histories[db]
+        result: list[Command | None] = [None if command[1] in keys else command for command in commands]
+        for key, placed in by_key(enumerate(commands), keys).items():
+            history = histories[key]
+            self.contests.touch(history)
+            for index, command in placed:
+                write = stamp.write(index, command)
+                history.add(write, self.conflicts)
+                sources = command[2] if command[0] in READS_OTHER_KEYS else ()
+                doubtful = any(source in histories for source in sources)
+                if ran:
+                    self._record_own(history, write, doubtful)
+                    continue
+                if write.kind is Kind.CENSUS or command[0] == b"@want":
+                    self.contests.unanswered.setdefault((db, key), dict(self.applied))
+                if not doubtful:
+                    result[index] = history.admit(write, self._now_ms)
+        return [command for command in result if command]
+
+    def _record_own(self, history: History, write: Write, doubtful: bool) -> None:
+        history.owes_snapshot = history.owes_snapshot or doubtful
+        if write.name == b"@failed":
+            name, error = write.command[2:]
+            if not (history.contender and name != b"@derive" and _ORDER_ERRORS.search(error)):
+                history.lacking = True
+                history.failures += 1
+                refused = next((w for w in reversed(history.in_flight) if w.name == name), write)
+                self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
+        elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
+            history.ran.append(write)

@@ -1,0 +1,37 @@
+"""What the mend rules are told, and what they answer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rreplay.core.frames import Command, Position, shard_of
+from rreplay.core.history import defused
+from rreplay.core.writes import Write
+
+
+class Moment(NamedTuple):
+    shard: str  # `site/shard`
+    now_ms: int
+    stable: Position
+
+    def is_own(self, write: Write) -> bool:
+        return shard_of(write.origin) == self.shard
+
+    def runnable(self, write: Write) -> Command:
+        return write.command if self.is_own(write) else defused(write.command, self.now_ms)
+
+
+class Step(NamedTuple):
+    commands: Sequence[Command] = ()
+    writes: Sequence[Write] = ()  # what those commands stand for
+    note: Command | None = None  # read by the script, and added to this shard's own frame
+    guard: bytes | None = None  # the fingerprint that the key must still have
+    probe: bool = False  # the next step needs the key's content
+    waiting: bool = False  # for another site
+
+
+SETTLED = Step()
+WAITING = Step(waiting=True)
+
+
+def is_deadline(write: Write) -> bool:
+    return write.name in (b"@expire", b"persist")

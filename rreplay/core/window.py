@@ -1,0 +1,241 @@
+"""The frames that are not yet stable, and two ways to find a key in them.
+
+The frames themselves stay in the rings, and nothing is indexed until something is concurrent.
+Sets of keys in memory say which keys of a frame are contended. Only those keys' writes are then
+read, from rows on disk.
+"""
+
+import bisect
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
+from typing import Protocol
+
+from rreplay.core.coalesce import Placed, by_key
+from rreplay.core.effects import NO_KEY, NOTICES, READS_OTHER_KEYS
+from rreplay.core.frames import Command, Frame, Origin, Position
+from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
+from rreplay.core.writes import Floor, Stamp, Write
+
+_GENERATION_KEYS = 25_000
+_MEMORY_KEYS = 300_000
+_name, _key = itemgetter(0), itemgetter(1)
+
+
+class Frames(Protocol):
+    def origins(self) -> Iterable[Origin]: ...
+    def first(self, origin: Origin) -> int: ...
+    def last(self, origin: Origin) -> int: ...
+    def get(self, origin: Origin, seq: int) -> Frame | None: ...
+
+
+class Rows(Protocol):
+    def add(self, stamp: Stamp, db: int, commands: dict[bytes, list[Placed]]) -> None: ...
+    def find(self, db: int, keys: Collection[bytes]) -> Iterator[tuple[bytes, Stamp, list[Placed] | None]]:
+        """None stands for commands that were too large to copy."""
+
+    def forget(self, timestamp: int) -> None: ...
+    def clear(self) -> None: ...
+
+
+@dataclass
+class _Generation:
+    last_seq: int = 0
+    size: int = 0
+    keys: dict[tuple[int, bool], dict[bytes, int]] = field(default_factory=dict)  # by database and is-notice
+
+
+@dataclass
+class _RecentKeys:
+    """The last frame to write each key, among one origin's frames after `start` and up to `end`."""
+
+    start: int
+    end: int
+    generations: deque[_Generation] = field(default_factory=deque)
+
+
+def _keys_of(commands: list[Command], with_sources: bool) -> tuple[set[bytes], set[bytes]]:
+    """The keys that are written, and those that only expire. Expiries do not contend with each other."""
+    names = set(map(_name, commands))
+    if names.isdisjoint(NOTICES):
+        written, expired = set(map(_key, commands)), set()
+    else:
+        written = {c[1] for c in commands if c[0] != b"@expired"}
+        expired = {c[1] for c in commands if c[0] == b"@expired"}
+    if with_sources and not names.isdisjoint(READS_OTHER_KEYS):
+        written.update(source for c in commands if c[0] in READS_OTHER_KEYS for source in c[2])
+    written.discard(NO_KEY)
+    return written, expired
+
+
+class Window:
+    def __init__(self, floor: Position, frames: Frames, selector: Selector, rows: Rows) -> None:
+        self.floor = Floor(0, dict(floor))
+        self.head: Position = dict(floor)
+        self.sweeps: list[Sweep] = []
+        self.unreleased: dict[tuple[Origin, int], Frame] = {}  # own frames that are not in the ring yet
+        self._frames, self._selector, self._rows = frames, selector, rows
+        self._recent: dict[Origin, _RecentKeys] = {}
+        self._in_rows: Position = {}
+        self._newest_us = 0
+
+    def frame(self, origin: Origin, seq: int) -> Frame | None:
+        return self.unreleased.get((origin, seq)) or self._frames.get(origin, seq)
+
+    def enter(self, frame: Frame) -> None:
+        self.head[frame.origin] = frame.seq
+        self._newest_us = max(self._newest_us, frame.timestamp)
+
+    def unseen_by(self, frame: Frame | Stamp) -> Position:
+        """The origins with frames here that this one is concurrent with, and where those begin."""
+        seen, floor = frame.seen, self.floor.position
+        return {
+            origin: start
+            for origin, head in self.head.items()
+            if origin != frame.origin and head > (start := max(seen.get(origin, 0), floor.get(origin, 0)))
+        }
+
+    def contended(self, unseen: Position, db: int, commands: list[Command]) -> set[bytes]:
+        written, expired = _keys_of(commands, with_sources=True)
+        found: set[bytes] = set()
+        on_disk: Position = {}
+        for origin, start in unseen.items():
+            recent = self._recent_keys(origin, start)
+            if start < recent.start:
+                on_disk[origin] = start
+            for generation in reversed(recent.generations):
+                if generation.last_seq <= start:
+                    break
+                for is_notice, keys in ((False, written), (False, expired), (True, written)):
+                    if keys and (last := generation.keys.get((db, is_notice))):
+                        found.update(key for key in last.keys() & keys if last[key] > start)
+        if on_disk:
+            self.write_rows()
+            for key, stamp, _ in self._rows.find(db, (written | expired) - found):
+                if stamp.seq > on_disk.get(stamp.origin, stamp.seq):
+                    found.add(key)
+        return found
+
+    def swept(self, frame: Frame, db: int, commands: list[Command]) -> set[bytes]:
+        """The keys that a concurrent flush or swap writes too."""
+        sweeps = [
+            sweep
+            for sweep in self.sweeps
+            if sweep.has_database(db) and not Stamp.of(frame).has_seen({sweep.stamp.origin: sweep.stamp.seq})
+        ]
+        keys = set.union(*_keys_of(commands, with_sources=True)) if sweeps else ()
+        return {key for key in keys if any(sweep.concerns(db, key) for sweep in sweeps)}
+
+    def writes(self, db: int, keys: Collection[bytes]) -> dict[bytes, list[Write]]:
+        self.write_rows()
+        found = {key: [w for sweep in self.sweeps if (w := sweep.write(db, key))] for key in keys}
+        floor = self.floor.position
+        for key, stamp, placed in self._rows.find(db, keys):
+            if stamp.seq > floor.get(stamp.origin, 0):
+                if placed is None:
+                    commands = dict(self._selection(stamp.origin, stamp.seq).runs).get(db, [])
+                    placed = by_key(enumerate(commands), (key,)).get(key, [])
+                found[key] += [stamp.write(index, command) for index, command in placed]
+        return found
+
+    def write_rows(self, before_us: int | None = None, at_most: int | None = None) -> bool:
+        """Index frames on disk. True if the limit on commands left some for later."""
+        for origin, head in self.head.items():
+            done = max(self._in_rows.get(origin, 0), self.floor.position.get(origin, 0))
+            for seq in range(max(done + 1, min(self._frames.first(origin), head + 1)), head + 1):
+                frame = self.frame(origin, seq)
+                if frame and before_us is not None and frame.timestamp > before_us:
+                    break
+                if at_most is not None and at_most <= 0:
+                    return True
+                if frame:
+                    for db, commands in self._selector.select(frame).runs:
+                        self._rows.add(Stamp.of(frame), db, by_key(enumerate(commands)))
+                    at_most = None if at_most is None else at_most - frame.count - 10
+                self._in_rows[origin] = seq
+        return False
+
+    def advance(self, stable: Position) -> bool:
+        """Forget the oldest frames, as far as no unstable frame is concurrent with them."""
+        needed = {origin: min(head, stable.get(origin, 0)) for origin, head in self.head.items()}
+        for origin, seq in list(needed.items()):
+            if seq < self.head[origin] and (frame := self._oldest_after(origin, seq)):
+                for other in needed.keys() - {origin}:
+                    needed[other] = min(needed[other], frame.seen.get(other, 0))
+        floor = self._floor_below(needed, self.floor.position)
+        if floor.position == self.floor.position:
+            return False
+        self.floor = floor
+        self.sweeps = [s for s in self.sweeps if s.stamp.seq > floor.position.get(s.stamp.origin, 0)]
+        self._rows.forget(floor.timestamp)
+        for origin, recent in self._recent.items():
+            while recent.generations and recent.generations[0].last_seq <= floor.position.get(origin, 0):
+                recent.start = recent.generations.popleft().last_seq
+        return True
+
+    def reopen(self, frame: Frame) -> None:
+        """A site whose Redis went back in time writes without having seen frames that were stable."""
+        floor = self.floor.position
+        needed = {o: seq if o == frame.origin else min(seq, frame.seen.get(o, 0)) for o, seq in floor.items()}
+        if needed != floor:
+            self.floor = self._floor_below(needed, {})
+            self._rows.clear()
+            self._in_rows, self._recent = {}, {}
+
+    def _floor_below(self, needed: Position, lowest: Position) -> Floor:
+        """The longest prefix in time that ends at or before `needed`."""
+        firsts = [
+            self._oldest_after(origin, max(needed.get(origin, 0), lowest.get(origin, 0)))
+            for origin, head in self.head.items()
+            if max(needed.get(origin, 0), lowest.get(origin, 0)) < head
+        ]
+        if not any(firsts):
+            return Floor(self._newest_us, dict(self.head))
+        timestamp = min(frame.timestamp for frame in firsts if frame) - 1
+        position = {}
+        for origin, head in self.head.items():
+            low = lowest.get(origin, 0)
+            seqs = range(low + 1, min(head, max(low, needed.get(origin, 0))) + 1)
+            position[origin] = low + bisect.bisect(seqs, timestamp, key=partial(self._time_of, origin))
+        return Floor(timestamp, position)
+
+    def _time_of(self, origin: Origin, seq: int) -> int:
+        frame = self.frame(origin, seq)
+        return frame.timestamp if frame else 0
+
+    def _oldest_after(self, origin: Origin, seq: int) -> Frame | None:
+        return self.frame(origin, seq + 1) or self.frame(origin, max(seq + 1, self._frames.first(origin)))
+
+    def _selection(self, origin: Origin, seq: int) -> Selection:
+        frame = self.frame(origin, seq)
+        return self._selector.select(frame) if frame else NOTHING
+
+    def _fits_in_memory(self, origin: Origin, start: int) -> bool:
+        size = 0
+        for seq in range(self.head[origin], start, -1):
+            frame = self.frame(origin, seq)
+            if frame is None or (size := size + frame.count + 10) > _MEMORY_KEYS:
+                return False
+        return True
+
+    def _recent_keys(self, origin: Origin, start: int) -> _RecentKeys:
+        floor, head = self.floor.position.get(origin, 0), self.head[origin]
+        recent = self._recent.get(origin)
+        if recent is None or recent.end < floor or not self._fits_in_memory(origin, recent.end):
+            begin = next((at for at in (floor, start) if self._fits_in_memory(origin, at)), head)
+            recent = self._recent[origin] = _RecentKeys(begin, begin)
+        generations = recent.generations
+        for seq in range(recent.end + 1, head + 1):
+            if not generations or generations[-1].size > _GENERATION_KEYS:
+                generations.append(_Generation())
+            generation = generations[-1]
+            generation.last_seq = recent.end = seq
+            for db, commands in self._selection(origin, seq).runs:
+                for is_notice, keys in enumerate(_keys_of(commands, with_sources=False)):
+                    generation.keys.setdefault((db, bool(is_notice)), {}).update(dict.fromkeys(keys, seq))
+                    generation.size += len(keys)
+            if len(generations) * _GENERATION_KEYS > _MEMORY_KEYS:
+                recent.start = generations.popleft().last_seq
+        return recent

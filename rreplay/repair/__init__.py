@@ -1,0 +1,1 @@
+"""Full sync, verification and repair."""

@@ -1,0 +1,309 @@
+-- Runs one batch between two markers, if this agent still holds the lease.
+-- ARGV: own key, the nonce of the batch before, whether a missing own key may be made again,
+--       this batch's nonce, its seal, and its commands by database (msgpack).
+-- Users' keys and values only ever arrive as arguments.
+local own, previous, may_create, nonce, seal, body = unpack(ARGV)
+local call, try = redis.call, redis.pcall
+
+local last = call('hget', own, 'end')
+if last ~= previous and (last or may_create == '') then
+  return redis.error_reply('FENCED another agent has taken this shard')
+end
+call('hset', own, 'seal', seal)
+
+local MOST_ARGUMENTS = 7000 -- Lua's unpack stops at 8,000
+local GUARD_ELEMENTS, CHECK_ELEMENTS, CHECK_BYTES = 128, 1000, 1048576
+local db, events, notes = 0, {}, {}
+local refused, broken = {}, {} -- by database and key
+local moved, moved_pair
+
+local function id(key) return db .. ':' .. key end
+local function tell(what, key, a, b) events[#events + 1] = {what, db, key, a, b} end
+local function note(command) notes[#notes + 1] = {db, command} end
+local function failed(result) return type(result) == 'table' and result.err end
+local function text(number) return string.format('%.0f', number) end
+
+local function now_ms()
+  local time = call('time')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function fail(command, err)
+  broken[id(command[2])] = true
+  local inner = type(command[3]) == 'table' and type(command[3][1]) == 'string' and command[1] == '@run'
+  note({'@failed', command[2], string.lower(command[1]), inner and command[3][1] .. ': ' .. err or err})
+end
+
+local function refuse(key)
+  if not refused[id(key)] then tell('refused', key) end
+  refused[id(key)] = true
+end
+
+-- Runs `name key items...` in as many calls as it takes. The limit is even, so pairs stay together.
+local function each_chunk(name, key, items, first)
+  local result
+  for at = first, #items, MOST_ARGUMENTS do
+    result = try(name, key, unpack(items, at, math.min(at + MOST_ARGUMENTS - 1, #items)))
+    if failed(result) then break end
+  end
+  return result
+end
+
+local function run(command)
+  if #command > MOST_ARGUMENTS then return each_chunk(command[1], command[2], command, 3) end
+  return try(unpack(command))
+end
+
+local function digest(value) return redis.sha1hex(cmsgpack.pack(value)) end
+
+local function fields_of(list)
+  local fields = {}
+  for i = 1, #list, 2 do fields[list[i]] = list[i + 1] end
+  return fields
+end
+
+-- Each gives what stands for the value in any encoding: all of it, or its size and ends when large.
+local describe = {}
+
+function describe.string(key)
+  local size = call('strlen', key)
+  return {size, call('getrange', key, 0, CHECK_BYTES)}
+end
+
+function describe.list(key, most)
+  local size = call('llen', key)
+  return {size, call('lrange', key, 0, most), size > most and call('lrange', key, -most, -1) or {}}
+end
+
+function describe.zset(key, most)
+  local size, ends = call('zcard', key), {}
+  for _, range in ipairs(size > most and {{0, most}, {-most, -1}} or {{0, -1}}) do
+    for i, item in ipairs(call('zrange', key, range[1], range[2], 'withscores')) do
+      ends[#ends + 1] = i % 2 == 0 and (tonumber(item) or item) or item
+    end
+  end
+  return {size, ends}
+end
+
+function describe.set(key, most)
+  local size = call('scard', key)
+  local members = size <= most and call('smembers', key) or {}
+  for i, member in ipairs(members) do members[i] = redis.sha1hex(member) end
+  table.sort(members)
+  return {size, members}
+end
+
+function describe.hash(key, most)
+  local size, entries = call('hlen', key), {}
+  for field, value in pairs(size <= most and fields_of(call('hgetall', key)) or {}) do
+    entries[#entries + 1] = digest({field, value})
+  end
+  table.sort(entries)
+  return {size, entries}
+end
+
+function describe.stream(key, most)
+  local groups = {}
+  for i, group in ipairs(call('xinfo', 'groups', key)) do
+    local fields = fields_of(group)
+    groups[i] = {fields['name'], fields['last-delivered-id'], fields['pending']}
+  end
+  local top = fields_of(call('xinfo', 'stream', key))['last-generated-id']
+  return {call('xlen', key), top, groups, call('xrevrange', key, '+', '-', 'count', math.floor(most / 16))}
+end
+
+local function fingerprint(key, most)
+  local kind = call('type', key).ok
+  return digest({kind, call('pexpiretime', key), describe[kind] and describe[kind](key, most) or {}})
+end
+
+-- A pop at one end may run while clients push at the other.
+local function probe(key, side, count)
+  if side == '' or call('type', key).ok ~= 'list' then return fingerprint(key, GUARD_ELEMENTS), 0 end
+  local size = call('llen', key)
+  local ends = side == 'L' and call('lrange', key, 0, count - 1) or call('lrange', key, -count, -1)
+  return digest(ends), size
+end
+
+local special = {}
+
+special['@probe'] = function(c)
+  local sum, size = probe(c[2], c[3], c[4])
+  tell('probe', c[2], sum .. text(size))
+end
+
+special['@guard'] = function(c)
+  local sum, size = probe(c[2], c[3], c[4])
+  if sum ~= string.sub(c[5], 1, 40) or size < (tonumber(string.sub(c[5], 41)) or 0) then refuse(c[2]) end
+end
+
+special['@content'] = function(c)
+  tell('content', c[2], call('dump', c[2]) or '', fingerprint(c[2], GUARD_ELEMENTS))
+end
+
+special['@scan'] = function(c)
+  local found = call('scan', c[3], 'count', 1000)
+  tell('scan', c[2], found[1], found[2])
+end
+
+special['@note'] = function(c)
+  local key, wanted = c[2], c[3]
+  local name = wanted[1]
+  if name == '@snap' or name == '@census' then
+    note({name, key, call('dump', key) or '', text(call('pexpiretime', key)), wanted[3]})
+  elseif name == '@check' then
+    note({name, key, fingerprint(key, CHECK_ELEMENTS)})
+  elseif name ~= '@doom' then
+    note(wanted)
+  elseif call('pexpiretime', key) == -1 then
+    call('pexpireat', key, wanted[3])
+    note({'@expire', key, wanted[3]})
+  end
+end
+
+special['@check'] = function(c)
+  if fingerprint(c[2], CHECK_ELEMENTS) ~= c[3] then tell('mismatch', c[2], call('exists', c[2])) end
+end
+
+special['mset'] = function(c)
+  if not failed(try(unpack(c))) then return end
+  for i = 2, #c, 2 do
+    local err = failed(try('set', c[i], c[i + 1]))
+    if err then fail({'set', c[i]}, err) end
+  end
+end
+
+special['@keep'] = function(c) return try('set', c[2], c[3], 'KEEPTTL') end
+special['@run'] = function(c) return try(unpack(c[3])) end
+special['@refuse'] = function(c) return {err = c[3]} end
+
+special['@publish'] = function(c)
+  local command = c[3]
+  -- The stream carries it back, but inside the echo, so it travels no further.
+  try(command[1], command[2], command[3])
+end
+
+special['@expire'] = function(c)
+  local result = try('pexpireat', c[2], c[3])
+  if result == 0 and tonumber(c[3]) > now_ms() then return {err = 'the key is missing'} end
+  return result
+end
+
+special['@restore'] = function(c)
+  for _, command in ipairs(c[3]) do
+    local result = try(unpack(command))
+    if failed(result) then return result end
+  end
+  if tonumber(c[4]) >= 0 then return try('pexpireat', c[2], c[4]) end
+end
+
+-- Expiring the key, where deleting it would not, makes this site send a notice for what it wrote itself.
+special['@expired'] = function(c)
+  local deadline = call('pexpiretime', c[2])
+  if deadline >= 0 and deadline <= tonumber(c[3]) then return try('pexpireat', c[2], 1) end
+  if deadline ~= -2 then tell('survived', c[2]) end
+end
+
+special['@derive'] = function(c)
+  for _, source in ipairs(c[3]) do
+    if broken[id(source)] or refused[id(source)] then return {err = 'a key that it reads differs here'} end
+  end
+  return try(unpack(c[4]))
+end
+special['@merge'] = special['@derive']
+
+local function guarded(action)
+  return function(c)
+    if not refused[id(c[2])] then return action(c) end
+  end
+end
+
+special['@gone'] = guarded(function(c) return try('del', c[2]) end)
+special['@evicted'] = guarded(function(c)
+  if not c[3] or call('pexpiretime', c[2]) >= 0 then return try('del', c[2]) end
+end)
+special['@ztake'] = guarded(special['@run'])
+special['@ltake'] = special['@ztake']
+special['@xtake'] = special['@ztake']
+special['@group'] = special['@ztake']
+
+local POP, PUSH = {L = 'lpop', R = 'rpop'}, {L = 'lpush', R = 'rpush'}
+
+special['@pop'] = guarded(function(c)
+  local taken = try(POP[c[3]], c[2], c[4])
+  if not taken or (not taken.err and #taken < tonumber(c[4])) then refuse(c[2]) end
+  return taken
+end)
+
+special['@move'] = guarded(function(c)
+  local taken = try(POP[c[3]], c[2])
+  if type(taken) ~= 'string' then return refuse(c[2]) end
+  moved, moved_pair = taken, c[4]
+end)
+
+special['@give'] = guarded(function(c)
+  if moved_pair ~= c[4] then return refuse(c[2]) end
+  moved_pair = nil
+  return try(PUSH[c[3]], c[2], moved)
+end)
+
+special['@insert'] = function(c)
+  local size = try('linsert', c[2], c[3], c[4], c[5])
+  if type(size) == 'number' and size <= 0 then return try('rpush', c[2], c[5]) end
+  return size
+end
+
+special['@drop'] = function(c)
+  for _, element in ipairs(c[4]) do call('lrem', c[2], c[3], element) end
+end
+
+special['@reorder'] = guarded(function(c)
+  local deadline = call('pexpiretime', c[2])
+  call(POP[c[3]], c[2], #c[4])
+  local result = each_chunk(PUSH[c[3]], c[2], c[4], 1)
+  if deadline >= 0 then call('pexpireat', c[2], text(deadline)) end
+  return result
+end)
+
+-- An id that is taken or passed becomes the next one, so readers that are past it still get the entry.
+special['@xadd'] = function(c)
+  local result = try('xadd', c[2], unpack(c, 3))
+  if not string.find(failed(result) or '', 'equal or smaller') then return result end
+  local top = fields_of(call('xinfo', 'stream', c[2]))['last-generated-id']
+  return try('xadd', c[2], string.match(top, '^%d+') .. '-*', unpack(c, 4))
+end
+
+local function run_all()
+  for _, part in ipairs(cmsgpack.unpack(body)) do
+    local commands = part[2]
+    local no_database = part[1] ~= db and failed(try('select', part[1]))
+    local selected = db
+    db = part[1]
+    for i = 1, #commands do
+      local command = commands[i]
+      local action = special[command[1]]
+      local result
+      if no_database then
+        result = {err = no_database}
+      elseif action then
+        local ok
+        ok, result = pcall(action, command)
+        if not ok and not failed(result) then result = {err = tostring(result)} end
+      else
+        result = run(command)
+      end
+      if type(result) == 'table' and result.err then fail(command, result.err) end
+    end
+    if no_database then db = selected end
+  end
+end
+
+-- Whatever happens, the echo must be closed.
+local ok, err = pcall(run_all)
+if db ~= 0 then call('select', 0) end
+-- Marks this point among the keyspace events, which travel on another connection.
+tell('listeners', own, tonumber(try('spublish', own, nonce)) or 0)
+call('hset', own, 'end', nonce, 'at', text(now_ms()), 'notes', cmsgpack.pack(notes))
+if #notes > 0 then call('hdel', own, 'notes') end
+if not ok then return redis.error_reply('the apply script failed: ' .. tostring(failed(err) or err)) end
+return cmsgpack.pack(events)

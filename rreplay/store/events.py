@@ -1,0 +1,66 @@
+"""Keyspace events, which tell an expiry or an eviction from a client's DEL."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+from rreplay.core.seals import Verdict
+from rreplay.store.connection import CALL_TIMEOUT_S, Connection, RedisError
+
+Events = Counter[tuple[int, bytes, Verdict]]
+
+_SETTING = "notify-keyspace-events"
+_VERDICTS = {b"expired": Verdict.EXPIRED, b"evicted": Verdict.EVICTED}
+
+
+async def enable_events(connection: Connection) -> bool:
+    """Adds the flags that are missing. False if events may have been missed until now."""
+    try:
+        flags = (await connection.call("CONFIG", "GET", _SETTING))[1].decode()
+        missing = "".join(flag for flag in "Exe" if flag not in flags.replace("A", "xe"))
+        if missing:
+            await connection.call("CONFIG", "SET", _SETTING, flags + missing)
+    except (RedisError, IndexError):
+        return False
+    return not missing
+
+
+class Listener:
+    """Counts events from one batch's mark to the next."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._events: Events = Counter()
+        self.enabled = False  # whether Redis is known to have been sending them
+        self._complete = False
+        self._patterns = 0
+        self._marked: dict[bytes, Events | None] = {}
+        self._arrived = asyncio.Event()
+        connection.on_message = self._on_message
+
+    def subscribe(self, own_key: bytes) -> None:
+        self.connection.send("PSUBSCRIBE", *(b"__keyevent@*__:" + event for event in _VERDICTS))
+        self.connection.send("SSUBSCRIBE", own_key)
+
+    def _on_message(self, message: Any) -> None:
+        match message:
+            case [b"pmessage", _, channel, key]:
+                db, _, event = channel.removeprefix(b"__keyevent@").partition(b"__:")
+                if db.isdigit():
+                    self._events[int(db), key, _VERDICTS[event]] += 1
+            case [b"smessage", _, nonce]:
+                self._marked[nonce] = self._events if self._complete and self.enabled else None
+                self._events, self._complete = Counter(), self.enabled and self._patterns == len(_VERDICTS)
+                self._arrived.set()
+                while len(self._marked) > 8:
+                    del self._marked[next(iter(self._marked))]
+            case [b"psubscribe", *_]:
+                self._patterns += 1
+
+    async def until(self, nonce: bytes) -> Events | None:
+        """The events between the end of the batch before and the end of this one, if none was missed."""
+        async with asyncio.timeout(CALL_TIMEOUT_S):
+            while nonce not in self._marked:
+                self._arrived.clear()
+                await self._arrived.wait()
+        return self._marked.pop(nonce)

@@ -1,0 +1,48 @@
+"""The apply script, and the arguments of one run of it."""
+
+import hashlib
+from importlib.resources import files
+from typing import NamedTuple
+
+import msgpack
+
+from rreplay.core.frames import Run
+from rreplay.core.seals import Seal, encode_seal
+
+
+class Script(NamedTuple):
+    source: bytes
+    sha: str
+
+
+def _script(flags: str, body: bytes) -> Script:
+    source = f"#!lua flags={flags}\n".encode() + body
+    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
+
+
+_APPLY = files("rreplay.store").joinpath("apply.lua").read_bytes()
+
+APPLY = _script("allow-cross-slot-keys", _APPLY)
+SEAL = _script("allow-cross-slot-keys,allow-oom", _APPLY)
+"""For a batch that adds no data, and so may run at the memory limit."""
+
+RENEW = _script(
+    "allow-cross-slot-keys,allow-oom",
+    b"""if redis.call('hget', ARGV[1], 'end') ~= ARGV[2] then return 0 end
+local time = redis.call('time')
+local at = ARGV[3] or string.format('%.0f', time[1] * 1000 + math.floor(time[2] / 1000))
+redis.call('hmset', ARGV[1], 'at', at)
+return 1""",
+)
+
+START = _script(
+    "allow-cross-slot-keys,allow-oom",
+    b"""local before = {redis.call('info'), redis.call('exists', ARGV[1])}
+redis.call('hincrby', ARGV[1], 'starts', 1)
+return before""",
+)
+
+
+def arguments(own_key: bytes, previous: bytes, may_create: bool, seal: Seal, runs: list[Run]) -> list[bytes]:
+    body = msgpack.packb(runs, use_bin_type=False)  # cmsgpack rejects the bin type
+    return [own_key, previous, b"1" if may_create else b"", seal.nonce, encode_seal(seal), body]

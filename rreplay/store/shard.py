@@ -1,0 +1,132 @@
+"""One shard's master, as its lease holder uses it.
+
+The lease is the `end` field of the own key: the nonce of the last batch. Each batch must name it and
+replaces it, so whoever runs a batch fences every other agent and every late copy of an older batch.
+"""
+
+import time
+from typing import Any, NamedTuple
+
+import msgpack
+
+from rreplay import rdb
+from rreplay.core.batch import Batch, Reply
+from rreplay.core.commands import KeySpec
+from rreplay.core.merger import Server
+from rreplay.core.seals import Seal, decode_seal
+from rreplay.errors import UserError
+from rreplay.store import script
+from rreplay.store.connection import Connection, RedisError, info_fields, parse_info
+
+LEASE_S = 3.0
+
+
+class LeaseLost(Exception):
+    pass
+
+
+class Stored(NamedTuple):
+    seal: Seal
+    nonce: bytes
+    idle_s: float  # since its holder last renewed it
+
+
+class Shard:
+    def __init__(self, connection: Connection, own_key: bytes, info: dict[str, str]) -> None:
+        self.connection, self.own_key = connection, own_key
+        self.dialect = rdb.dialect_of(info)
+        self.is_cluster = info.get("cluster_enabled") == "1"
+        self.nonce = b""
+        self.renewed_at = time.monotonic()
+        self.function_errors: list[str] = []
+        if self.dialect.version < (7, 0):
+            version = ".".join(map(str, self.dialect.version))
+            raise UserError(f"Redis at {connection.node} is version {version}; upgrade it to 7.0 or newer")
+
+    async def read(self) -> Stored | None:
+        fields, (seconds, microseconds) = [
+            await self.connection.call(*command)
+            for command in (("HMGET", self.own_key, "seal", "end", "at"), ("TIME",))
+        ]
+        seal, nonce, at_ms = fields
+        if seal is None or nonce is None:
+            return None
+        return Stored(decode_seal(seal), nonce, int(seconds) + int(microseconds) / 1e6 - int(at_ms) / 1e3)
+
+    def take(self, stored: Stored | None) -> None:
+        """The next batch takes the lease, unless the own key has changed since it was read."""
+        self.nonce, self.renewed_at = stored.nonce if stored else b"", time.monotonic()
+
+    async def run(self, seal: Seal, batch: Batch) -> Reply:
+        """If Redis refuses the batch, none of it has run."""
+        runs, outside = batch.script(self.dialect, self.is_cluster)
+        if outside:
+            for reply in await self.connection.pipeline([tuple(command) for command in outside]):
+                if isinstance(reply, RedisError) and reply.code != "ERR":
+                    raise reply
+                if isinstance(reply, RedisError) and "not found" not in str(reply):
+                    self.function_errors.append(str(reply))
+        # An agent that was frozen cannot know that nobody took over before the key was flushed.
+        began = time.monotonic()
+        may_create = began - self.renewed_at < LEASE_S
+        arguments = script.arguments(self.own_key, self.nonce, may_create, seal, runs)
+        reply = await self._evaluate(script.APPLY if batch.writes else script.SEAL, arguments)
+        self.nonce, self.renewed_at = seal.nonce, began
+        return Reply.parse(msgpack.unpackb(reply, raw=True))
+
+    async def renew(self) -> bool:
+        """False if the own key is gone or another agent's."""
+        began = time.monotonic()
+        if renewed := bool(await self._evaluate(script.RENEW, [self.own_key, self.nonce])):
+            self.renewed_at = began
+        return renewed
+
+    async def release(self) -> None:
+        await self._evaluate(script.RENEW, [self.own_key, self.nonce, b"0"])
+
+    async def _evaluate(self, code: script.Script, arguments: list[bytes]) -> Any:
+        try:
+            try:
+                return await self.connection.call("EVALSHA", code.sha, 0, *arguments)
+            except RedisError as error:
+                if error.code != "NOSCRIPT":
+                    raise
+            return await self.connection.call("EVAL", code.source, 0, *arguments)
+        except RedisError as error:
+            if error.code == "FENCED":
+                raise LeaseLost(str(error)) from None
+            raise
+
+    async def mark_start(self) -> tuple[dict[str, str], bool]:
+        """INFO at a place in the stream where database 0 is selected, and whether there were users' keys."""
+        text, had_own_key = await self._evaluate(script.START, [self.own_key])
+        info = parse_info(text)
+        return info, sum(key_counts(info).values()) > had_own_key
+
+    async def key_specs(self) -> dict[bytes, KeySpec]:
+        return {row[0].lower(): KeySpec(*row[3:6]) for row in await self.connection.call("COMMAND")}
+
+    async def database_count(self) -> int:
+        try:
+            return (
+                1 if self.is_cluster else int((await self.connection.call("CONFIG", "GET", "databases"))[1])
+            )
+        except (RedisError, IndexError):
+            return Server.databases
+
+
+def eviction_policy(info: dict[str, str]) -> str:
+    return info["maxmemory_policy"] if int(info["maxmemory"]) else "noeviction"
+
+
+def key_counts(info: dict[str, str]) -> dict[int, int]:
+    databases = {name: value for name, value in info.items() if name[:2] == "db" and name[2:].isdigit()}
+    return {int(name[2:]): int(info_fields(value)["keys"]) for name, value in databases.items()}
+
+
+def replica_offsets(info: dict[str, str]) -> list[int]:
+    """What each real, online replica has acknowledged. Agents announce no port."""
+    replicas = [
+        info_fields(value) for name, value in info.items() if name[:5] == "slave" and name[5:].isdigit()
+    ]
+    return [int(r["offset"]) for r in replicas if r["state"] == "online" and r["port"] != "0"]
