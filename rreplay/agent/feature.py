@@ -1,13 +1,11 @@
 """The shape of a job that runs beside the workers, such as recovery or quorums."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rreplay.agent.context import Context
+from rreplay.agent.control import Command
 from rreplay.agent.term import Term
-
-Command = Callable[[Any], AsyncIterator[Any]]
-"""Takes a request from the control socket and yields the replies. All are plain data."""
 
 
 class Feature:

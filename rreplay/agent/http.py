@@ -1,17 +1,53 @@
-"""The read-only HTTP pages."""
+"""The read-only HTTP pages. They are made on the event loop, so an answer shows that it is alive."""
 
 import asyncio
+import os
 from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+
+from prometheus_client import CollectorRegistry, generate_latest
 
 from rreplay.config import Address
+from rreplay.errors import UserError
+
+_TIMEOUT_S = 10.0
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-async def serve_http(address: Address, ready: Callable[[], bool]) -> None:
+async def listen_http(
+    address: Address, registry: CollectorRegistry, ready: Callable[[], bool]
+) -> asyncio.Server:
+    def page(method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
+        if method not in (b"GET", b"HEAD"):
+            return HTTPStatus.METHOD_NOT_ALLOWED, b"these pages are read-only\n"
+        if path == b"/metrics":
+            return HTTPStatus.OK, generate_latest(registry)
+        if path == b"/readyz" and not ready():
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"not ready; `rreplay status` says why\n"
+        if path in (b"/healthz", b"/readyz"):
+            return HTTPStatus.OK, b"ok\n"
+        return HTTPStatus.NOT_FOUND, b"the pages are /metrics, /healthz and /readyz\n"
+
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        request = await reader.readuntil(b"\r\n\r\n")
-        status = b"503 Service Unavailable" if b"/readyz" in request and not ready() else b"200 OK"
-        writer.write(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n\r\n" % status)
-        writer.close()
+        try:
+            with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+                async with asyncio.timeout(_TIMEOUT_S):
+                    method, _, rest = (await reader.readuntil(b"\r\n\r\n")).partition(b" ")
+                    status, body = page(method, rest.partition(b" ")[0].partition(b"?")[0])
+                    head = (
+                        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {_CONTENT_TYPE}\r\n"
+                        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+                    )
+                    writer.write(head.encode() + (b"" if method == b"HEAD" else body))
+                    await writer.drain()
+        finally:
+            writer.close()
 
-    async with await asyncio.start_server(answer, *address) as server:
-        await server.serve_forever()
+    try:
+        return await asyncio.start_server(answer, *address)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+        raise UserError(
+            f"cannot listen on {address[0]}:{address[1]}: {cause}; set `http` to a free address of this host"
+        ) from None

@@ -6,12 +6,17 @@ import logging
 import os
 import secrets
 import signal
+from collections import ChainMap
+from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
 from rreplay.agent.context import Context, rules_of, wall_us
+from rreplay.agent.control import serve_control
 from rreplay.agent.feature import Feature
 from rreplay.agent.fleet import Fleet
-from rreplay.agent.http import serve_http
+from rreplay.agent.http import listen_http
+from rreplay.agent.logs import configure_logging
 from rreplay.agent.quorum import Quorum
 from rreplay.agent.recovery import Recovery
 from rreplay.agent.term import Term
@@ -75,9 +80,12 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, task.cancel)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
+        config = self.context.config
+        commands = ChainMap({"status": self._status}, *(feature.commands for feature in self.features))
+        http = await listen_http(config.http, self.context.registry, lambda: self.fleet.ready)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(serve_http(self.context.config.http, lambda: self.fleet.ready))
+                tasks.create_task(serve_control(config.data_dir, commands))
                 tasks.create_task(self.context.mesh.run())
                 tasks.create_task(self._keep_house())
                 for feature in self.features:
@@ -85,7 +93,15 @@ class Agent:
         except asyncio.CancelledError:
             log.info("stopped")
         finally:
+            http.close()
             self.context.backlog.close()
+
+    async def _status(self, _: Any) -> AsyncIterator[Any]:
+        report = {"site": self.context.config.site, "ready": self.fleet.ready, "counts": self.context.counts}
+        report |= self.context.mesh.stats()
+        for feature in self.features:
+            report |= feature.status()
+        yield report | {"problems": [line for feature in self.features for line in feature.problems()]}
 
     def _reload(self) -> None:
         try:
@@ -120,3 +136,11 @@ class Agent:
             }
             context.backlog.trim(stable, context.config.retention or None)
             await asyncio.sleep(_TICK_S)
+
+
+async def run_agent(config_path: Path) -> None:
+    config = load_config(config_path)
+    configure_logging(config)
+    for warning in config.warnings:
+        log.warning("%s", warning)
+    await Agent(config).run()

@@ -1,36 +1,48 @@
-"""The command line."""
+"""The command line. Each command's file imports what is heavy only when it runs, so that all start fast."""
 
-import logging
+import importlib
+import sys
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+from rreplay.cli.demo import demo
+from rreplay.cli.output import note
+from rreplay.cli.run import run
+from rreplay.cli.status import status
+from rreplay.errors import find_user_error
 
-
-@app.command()
-def run(config: Annotated[Path, typer.Option()]) -> None:
-    """Run the agent in the foreground."""
-    import uvloop
-
-    from rreplay.agent.supervisor import Agent
-    from rreplay.config import load_config
-
-    async def serve() -> None:
-        await Agent(load_config(config)).run()
-
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    uvloop.run(serve())
-
-
-@app.command()
-def demo(keep: bool = False) -> None:
-    """Show three sites converging on loopback."""
-    from rreplay.lab.demo import run_demo
-
-    run_demo(keep)
+app = typer.Typer(
+    help="Active-active replication for stock Redis and Valkey.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+conflicts_app = typer.Typer()
+app.add_typer(conflicts_app, name="conflicts")
+for command in (run, status, demo):
+    app.command()(command)
+for name in (
+    "verify",
+    "repair",
+    "sync",
+    "restore",
+    "handover",
+    "promote",
+    "forget",
+    "reconcile",
+):  # TEMPORARY
+    if Path(__file__).with_name(f"{name}.py").exists():
+        command = getattr(importlib.import_module(f"rreplay.cli.{name}"), name)
+        (conflicts_app if name == "restore" else app).command()(command)
 
 
 def main() -> None:
-    app()
+    try:
+        app(prog_name="rreplay")
+    except Exception as error:
+        if not (user_error := find_user_error(error)):
+            raise
+        note(f"rreplay: {user_error}")
+        sys.exit(1)
