@@ -6,11 +6,13 @@ from typing import NamedTuple
 from rreplay import rdb
 from rreplay.core.coalesce import coalesce
 from rreplay.core.commands import OWN_FUNCTION
-from rreplay.core.frames import Command, Position, Run
-from rreplay.core.writes import Key
+from rreplay.core.effects import OWN_PREFIX
+from rreplay.core.frames import Command, Frame, Position, Run, site_of
+from rreplay.core.writes import Key, Stamp, Write
 
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
-_NOT_RUN = frozenset({b"@want", b"@failed", b"@census", b"@fetch"})
+_NOT_RUN = frozenset({b"@want", b"@failed", b"@astray", b"@census", b"@fetch"})
+_NOT_WRITES = _NOT_RUN | {b"@check"}
 
 
 class Section(list[Run]):
@@ -33,6 +35,8 @@ class Batch:
     frames: Section = field(default_factory=Section)
     probes: Section = field(default_factory=Section)
     advanced: Position = field(default_factory=dict)
+    causes: list[tuple[Frame | Stamp | Write, int, list[Command]]] = field(default_factory=list)
+    notices: Section = field(default_factory=Section)  # for applications, of what `causes` changed
 
     @property
     def writes(self) -> bool:
@@ -40,6 +44,14 @@ class Batch:
 
     def __bool__(self) -> bool:
         return bool(self.writes or self.notes or self.probes or self.advanced)
+
+    def notify(self, stream: bytes, length: int) -> None:
+        """Add an entry to that stream, in database 0, for each write that runs."""
+        for cause, db, commands in self.causes:
+            keys = [c[1] for c in commands if c[0] not in _NOT_WRITES and not c[1].startswith(OWN_PREFIX)]
+            if keys:
+                site, timestamp = site_of(cause.origin).encode(), b"%d" % cause.timestamp
+                self.notices.add(0, [b"@notify", stream, b"%d" % length, b"%d" % db, site, timestamp, keys])
 
     def script(self, dialect: rdb.Dialect, cluster: bool) -> tuple[list[Run], list[Command]]:
         """What the script runs, and the commands that Redis allows only outside one."""
@@ -49,7 +61,7 @@ class Batch:
             (db, coalesce(_expanded(commands, dialect, outside), cluster)) for db, commands in self.frames
         ]
         notes = [(db, [[b"@note", note[1], note] for note in commands]) for db, commands in self.notes]
-        return [*self.guards, *mends, *notes, *frames, *self.probes], outside
+        return [*self.guards, *mends, *notes, *frames, *self.notices, *self.probes], outside
 
 
 def _expanded(commands: list[Command], dialect: rdb.Dialect, outside: list[Command]) -> list[Command]:

@@ -14,6 +14,7 @@ from rreplay.core.frames import Origin
 from rreplay.core.writes import Write
 
 WHOLE = (Kind.OVERWRITE, Kind.DERIVE)
+RESETS = (*WHOLE, Kind.SNAPSHOT, Kind.NOTICE)
 _MARKS = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS, Kind.SIGNAL)
 _NOTICES_TRIED = 4  # per origin, newest first; older ones end nothing that a newer one would not
 
@@ -99,12 +100,14 @@ def _renewed(notice: Write, notices: list[Write], changes: list[Write], ended: d
     for write in reversed(changes):
         if any(write is birth or write.covers(birth) for birth in rebirths.values()):
             continue
-        unseen = not notice.covers(write) and not any(end.covers(write) for end in ended.values())
+        alive = not any(end.covers(write) for end in ended.values() if end is not notice)
         if not expired:
-            if unseen:
+            if alive and not notice.covers(write):
                 return True
+        elif write.kind is Kind.DERIVE:
+            break
         elif (deadline := deadline_of(write.command)) is not None:
-            return unseen and deadline > int(notice.command[2])
+            return alive and deadline > int(notice.command[2])
     return False
 
 

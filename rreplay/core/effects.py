@@ -94,6 +94,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"@want": Effect(Kind.SIGNAL),  # asks for a snapshot
     b"@check": Effect(Kind.SIGNAL),  # key fingerprint
     b"@failed": Effect(Kind.SIGNAL),  # key name error: a remote write that the origin refused
+    b"@astray": Effect(Kind.SIGNAL),  # a guard failed at the origin, which must recall that after a restart
     b"@publish": Effect(Kind.SIGNAL),  # NO_KEY command
     b"@flush": Effect(Kind.SIGNAL),  # NO_KEY scope: "db" or "all"
     b"@swap": Effect(Kind.SIGNAL),  # NO_KEY db db
@@ -104,7 +105,7 @@ EFFECTS |= {name.upper(): effect for name, effect in EFFECTS.items() if name[:1]
 NOTICES = frozenset(name for name, effect in EFFECTS.items() if effect.kind is Kind.NOTICE)
 READS_OTHER_KEYS = frozenset({b"@derive", b"@merge"})
 SWEEPS = frozenset({b"@flush", b"@swap"})
-NEED_HISTORY = frozenset({b"@census", b"@want", b"@failed", b"@fetch"})
+NEED_HISTORY = frozenset({b"@census", b"@want", b"@failed", b"@astray", b"@fetch"})
 """The merge rule acts on these even when nothing is concurrent with them."""
 GUARDED = frozenset({b"@evicted", b"@gone"}) | {n for n, e in EFFECTS.items() if e.kind is Kind.TAKE}
 """These would destroy a local write that the worker has not yet heard of, so they follow a probe."""

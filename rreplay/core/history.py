@@ -1,6 +1,6 @@
 """What a worker knows about one contended key: its writes, and the order in which they ran here."""
 
-from rreplay.core.canonical import WHOLE, by_order, canonical
+from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical
 from rreplay.core.effects import Cell, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.frames import Command, Origin
 from rreplay.core.lanes import Lanes, trusted
@@ -9,6 +9,7 @@ from rreplay.core.writes import Conflict, Floor, Write
 _EXACT = frozenset({b"set", b"del", b"incr", b"incrby", b"@expired", b"@function"})
 """Conflicts among these leave nothing for the digest check to find."""
 
+_HOLD_MS = 1000
 _SUMMARIES = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS)
 
 
@@ -26,6 +27,9 @@ class History:
         self.lacking = False  # the copy here is not what `ran` says
         self.unsure = False  # after a restart, concurrent writes may have run in any order
         self.owes_snapshot = False
+        self.outlived = False  # another site's notice found a copy here that was not due
+        self.held: list[Write] = []  # made on a copy that has expired here, so most likely dead
+        self.held_until_ms = 0
         self.failures = 0
         self.due_us = 0
         self.rested_us = 0
@@ -47,6 +51,7 @@ class History:
         self._last: dict[Origin, Write] = {}
         self._last_change: dict[Origin, Write] = {}
         self._census: Write | None = None
+        self._notices: dict[Origin, Write] = {}
         self._lanes = Lanes()
 
     def load(self, writes: list[Write]) -> None:
@@ -75,9 +80,10 @@ class History:
 
     def add(self, write: Write, conflicts: list[Conflict] | None = None) -> None:
         self.writes.append(write)
+        self.content = None
         kind = write.kind
-        for other in self._last.values():
-            if not write.covers(other) and not (write.name == other.name == b"@check"):
+        for other in (self._last_change if write.name == b"@check" else self._last).values():
+            if not write.covers(other):
                 self._contend(write, other)
         self._last[write.origin] = write
         if kind is Kind.SIGNAL:
@@ -92,7 +98,9 @@ class History:
             return
         if self._lanes.add(write, self._census) or not trusted(write, self._census):
             self.in_step = False
-        if kind is not Kind.NOTICE:
+        if kind is Kind.NOTICE:
+            self._notices[write.origin] = write
+        else:
             if conflicts is not None:
                 self._note_losers(write, conflicts)
             self._last_change[write.origin] = write
@@ -144,6 +152,10 @@ class History:
             self.skip(write)
             return None
         if kind is Kind.ASSIGN or kind is Kind.ADD:
+            if self._is_late(write):
+                self.held_until_ms = self.held_until_ms or now_ms + _HOLD_MS
+                self.held.append(write)
+                return None
             family, assigned = write.effect.family, self._assigned
             command = narrowed(
                 write.command, lambda cell: assigned.get((family, cell), write).order <= write.order
@@ -152,11 +164,23 @@ class History:
                 return None
             write = write._replace(command=command)
         self.in_flight.append(write)
-        return defused(write.command, now_ms)
+        contended = not all(w is write or write.covers(w) for w in self._last_change.values())
+        return defused(write.command, now_ms) if contended else write.command
+
+    def _is_late(self, write: Write) -> bool:
+        """Running it would show clients a scrap of an expired key, until its origin's notice arrives."""
+        if not self._notices or any(map(write.covers, self._notices.values())):
+            return False
+        reset = next((w for w in reversed(self.ran + self.in_flight) if w.kind in RESETS), None)
+        return (
+            reset is not None
+            and reset.kind is Kind.NOTICE
+            and not (self._top and self._top.order > reset.order)
+        )
 
     def skip(self, write: Write) -> None:
         self.astray, self.in_step = True, False
-        if write.name == b"@give" or (write.name == b"@ltake" and write.command[2][0].lower() == b"lset"):
+        if brings_element(write):
             self.owed.append(write)
 
     def refuse(self) -> None:
@@ -176,6 +200,11 @@ class History:
             ]
         self.ran += self.in_flight
         self.in_flight, self.dropping = [], None
+
+
+def brings_element(write: Write) -> bool:
+    """Whether it adds an element to a list, but runs only where the list is in step."""
+    return write.name == b"@give" or (write.name == b"@ltake" and write.command[2][0].lower() == b"lset")
 
 
 def _clash_of_types(a: Write, b: Write) -> bool:

@@ -4,13 +4,12 @@ Every step can itself race with a client. The stream shows that, and the rule ru
 """
 
 from rreplay.core import queues
-from rreplay.core.canonical import WHOLE, Canonical, canonical, effective
-from rreplay.core.effects import DEADLINE, Cell, Kind, deadline_of, narrowed, without_deadline
-from rreplay.core.history import History
+from rreplay.core.canonical import RESETS, Canonical, canonical, effective
+from rreplay.core.effects import Cell, Kind, deadline_of, narrowed, without_deadline
+from rreplay.core.history import History, brings_element
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Order, Write
 
-_RESETS = (*WHOLE, Kind.SNAPSHOT, Kind.NOTICE)
 _CELL_KINDS = (Kind.ASSIGN, Kind.ADD)
 _EMPTY: Order = (0, "", 0)
 _GHOST_LIFE_MS = 1000
@@ -21,15 +20,33 @@ CellState = tuple[Order | None, set[Order]]
 
 def next_step(history: History, moment: Moment) -> Step:
     right = canonical(history.writes)
+    if _holds(history, right, moment):
+        return WAITING
     step = _compare(history, right, moment)
+    if step.commands and _is_haunted(history, right, moment):
+        return step._replace(note=[b"@doom", history.key, b"%d" % (moment.now_ms + _GHOST_LIFE_MS)])
     if step is not SETTLED:
         return step
     history.ran = [right.start, *right.rest] if right.start else right.rest
     if history.owes_snapshot or _is_asked(history, right, moment):
         history.owes_snapshot = False
         return Step(note=[b"@snap", history.key])
-    history.in_step, history.failures = True, 0
+    history.in_step, history.failures, history.outlived = True, 0, False
     return SETTLED
+
+
+def _holds(history: History, right: Canonical, moment: Moment) -> bool:
+    if (
+        history.held
+        and moment.now_ms < history.held_until_ms
+        and right.start
+        and right.start.kind is Kind.NOTICE
+    ):
+        held = {write.order for write in history.held}
+        if any(write.order in held for write in right.rest):
+            return True
+    history.held, history.held_until_ms = [], 0
+    return False
 
 
 def _is_asked(history: History, right: Canonical, moment: Moment) -> bool:
@@ -51,7 +68,7 @@ def _identity(start: Write | None) -> Order | None:
 
 
 def _compare(history: History, right: Canonical, moment: Moment) -> Step:
-    at = next((i for i in reversed(range(len(history.ran))) if history.ran[i].kind in _RESETS), -1)
+    at = next((i for i in reversed(range(len(history.ran))) if history.ran[i].kind in RESETS), -1)
     ran_start, ran = history.ran[at] if at >= 0 else None, history.ran[at + 1 :]
     start = right.start
     replayable = bool(start and start.kind is not Kind.DERIVE and start.timestamp >= history.replayable_after)
@@ -65,6 +82,7 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
     queue = queues.is_queue(right)
     if queue and unsure:
         history.astray = True
+        history.owed = [w for w in right.rest if brings_element(w) and not moment.is_own(w)]
     step = _mend_cells(history, right.rest, ran, unsure and not queue, queue, moment)
     if step is None:
         return _replay(history, right, moment) if replayable else Step(note=[b"@snap", history.key])
@@ -133,7 +151,6 @@ def _mend_cells(
 def _replay(history: History, right: Canonical, moment: Moment) -> Step:
     start, rest, key = right.start, right.rest, history.key
     assert start is not None
-    note = [b"@doom", key, b"%d" % (moment.now_ms + _GHOST_LIFE_MS)] if _is_haunted(history, right) else None
     if start.kind is Kind.NOTICE or (start.kind is Kind.SNAPSHOT and not start.command[2]):
         first = [b"del", key]
     else:
@@ -143,24 +160,21 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
     history.lacking, history.conformed, history.owed = False, None, []
     if queues.is_queue(right):
         rest = queues.replayable(history, rest)
-    return Step([first, *map(moment.runnable, rest)], [start, *rest], note)
+    return Step([first, *map(moment.runnable, rest)], [start, *rest])
 
 
-def _is_haunted(history: History, right: Canonical) -> bool:
-    """Whether a late increment brought an expired counter back for a moment. A client that counted
-    on from it did not see 1, so it will set no deadline."""
-    if not right.start or right.start.kind is not Kind.NOTICE:
+def _is_haunted(history: History, right: Canonical, moment: Moment) -> bool:
+    """Whether a client here counted on from a copy that had expired elsewhere. It did not see 1,
+    so it will set no deadline."""
+    if not right.start or right.start.kind is not Kind.NOTICE or any(map(is_deadline, right.rest)):
         return False
-    alive = {write.order for write in right.rest}
-    if any(DEADLINE in write.effect.cells(write.command) for write in right.rest):
-        return False
-    ghost = False
-    for before, write in zip([None, *history.ran], history.ran, strict=False):
-        if write.kind in _RESETS:
+    alive, ghost = {write.order for write in right.rest}, history.outlived
+    for write in history.ran:
+        if write.kind in RESETS:
             ghost = False
-        elif write.kind is Kind.ADD and before and before.kind is Kind.NOTICE:
-            ghost = write.order not in alive
-        elif ghost and write.kind is Kind.ADD and write.order in alive:
+        elif write.kind is Kind.ADD and write.order not in alive:
+            ghost = True
+        elif write.kind is Kind.ADD and ghost and moment.is_own(write):
             return True
     return False
 

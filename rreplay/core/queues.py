@@ -13,7 +13,7 @@ from rreplay import rdb
 from rreplay.core.canonical import Canonical
 from rreplay.core.effects import Cell, Kind
 from rreplay.core.frames import Command
-from rreplay.core.history import History
+from rreplay.core.history import History, brings_element
 from rreplay.core.lanes import Lanes, trusted
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Write
@@ -50,14 +50,14 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
         if not moment.is_own(census):
             return _conform(history, right, census, later, disputed, moment)
         history.conformed = census
-    if not (disputed or history.astray or history.owes_census):
+    if not (disputed or history.astray or history.owes_census or history.owed):
         history.waiting_since_us = 0
         return SETTLED
 
     now_us = moment.now_ms * 1000
     history.waiting_since_us = history.waiting_since_us or now_us
     takes = [w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"]
-    leads = disputed and moment.is_own((takes or later)[-1])
+    leads = (disputed and moment.is_own((takes or later)[-1])) or (history.astray and history.owed)
     if not (leads or history.owes_census or now_us - history.waiting_since_us > _PATIENCE_US):
         return WAITING
     is_stream = any(write.effect.family == "stream" for write in right.rest)
@@ -98,7 +98,7 @@ def _conform(
 ) -> Step:
     payload, incomplete = census.command[2], bool(census.command[4])
     families = {write.effect.family for write in right.rest} - {""}
-    family = rdb.payload_type(payload) if payload else next(iter(families), "")
+    family = rdb.payload_type(payload) if payload else next(iter(families), "list" if history.owed else "")
     if family == "stream":
         return _install(history, right, census, later, disputed, moment)
     content, history.content = history.content, None
@@ -114,7 +114,7 @@ def _conform(
         history.astray, history.owed, history.unchecked = False, [], True
         step = Step()
     history.owes_census = history.owes_census or incomplete
-    history.in_step = not (disputed or history.astray or history.owes_census)
+    history.in_step = not (disputed or history.astray or history.owes_census or history.owed)
     return step
 
 
@@ -181,9 +181,7 @@ def _conform_list(
 ) -> Step:
     key, incomplete = history.key, bool(census.command[4])
     owed = {write.order for write in history.owed}
-    unknown = [
-        w for w in later if w.name == b"@give" or (w.name == b"@ltake" and w.command[2][0].lower() == b"lset")
-    ]
+    unknown = [write for write in later if brings_element(write)]
     takes = [write for write in later if write.kind is Kind.TAKE]
     exact = not disputed and not unknown and all(write.name != b"@ltake" for write in takes)
     mine, expected = rdb.list_elements(content) if content else [], _expected(census, later, exact)
@@ -208,7 +206,7 @@ def _conform_list(
     else:
         expected = _without(expected, missing)
     history.owes_census = bool(extra and keeps_all) or bool(missing and not credit)
-    history.astray = bool(history.owed) or bool(takes and not exact)
+    history.astray = bool(takes and not exact)
     if (extra and keeps_all) or mine == expected:
         return Step(commands)
 

@@ -35,7 +35,9 @@ local function fail(command, err)
 end
 
 local function refuse(key)
-  if not refused[id(key)] then tell('refused', key) end
+  if refused[id(key)] then return end
+  tell('refused', key)
+  note({'@astray', key})
   refused[id(key)] = true
 end
 
@@ -271,6 +273,16 @@ special['@xadd'] = function(c)
   if not string.find(failed(result) or '', 'equal or smaller') then return result end
   local top = fields_of(call('xinfo', 'stream', c[2]))['last-generated-id']
   return try('xadd', c[2], string.match(top, '^%d+') .. '-*', unpack(c, 4))
+end
+
+special['@notify'] = function(c)
+  for _, key in ipairs(c[7]) do
+    local name = c[4] .. ':' .. key
+    if not (broken[name] or refused[name]) then
+      call('xadd', c[2], '*', 'key', key, 'db', c[4], 'origin', c[5], 'timestamp', c[6])
+    end
+  end
+  call('xtrim', c[2], 'maxlen', c[3])
 end
 
 local function run_all()

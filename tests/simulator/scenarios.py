@@ -1,0 +1,205 @@
+"""Workloads, each with the promise that it checks."""
+
+from collections import Counter
+
+import fakeredis
+
+from tests.random_commands import TEMPLATES, RandomCommands
+
+FAR_MS = 10**9
+
+
+def every_command_converges(world):
+    choose = world.random
+    families = choose.sample(sorted(TEMPLATES), choose.choice([1, 1, 2, len(TEMPLATES)]))
+    commands = RandomCommands(choose, families, choose.choice([1, 2]))
+    world.mortal = [(db, key.encode()) for db in (0, 1) for key in commands.keys]
+    world.blind = choose.random() < 0.25
+
+    def write(site):
+        db, command = commands.next(site.now_ms, 200)
+        site.client(*command, db=db)
+
+    world.run(write)
+    world.now_us += 10_000_000
+    world.settle()
+    world.contents()
+
+
+def latest_wins_and_counters_add(world):
+    choose = world.random
+    kinds = [
+        lambda f, n: ("SET", "string", n),
+        lambda f, n: ("INCRBY", "string", n),
+        lambda f, n: ("INCR", "counter"),
+        lambda f, n: ("HSET", "hash", f, n, choose.choice("abc"), n),
+        lambda f, n: ("HINCRBY", "hash", f, n),
+        lambda f, n: ("HDEL", "hash", f),
+        lambda f, n: ("SADD", "set", f),
+        lambda f, n: ("SREM", "set", f),
+        lambda f, n: ("ZADD", "zset", n, f),
+        lambda f, n: ("ZINCRBY", "zset", n, f),
+        lambda f, n: ("ZREM", "zset", f),
+        lambda f, n: ("DEL", choose.choice(["string", "hash", "set", "zset"])),
+    ]
+    start = choose.randrange(len(kinds))
+    kinds = kinds[start : start + choose.choice([2, 4, 12])] + kinds[-1:] * choose.randrange(2)
+    counted = Counter()
+
+    def write(site):
+        command = choose.choice(kinds)(choose.choice("abc"), choose.randrange(1, 1000))
+        site.client(*command)
+        counted[command[1]] += 1
+
+    world.run(write)
+    world.contents()
+    expected, found = fakeredis.FakeRedis(server=fakeredis.FakeServer()), world.sites[0].redis.server.client()
+    for _, command in world.writes():
+        if not command[0].startswith(b"@"):
+            expected.execute_command(command[0].decode(), *command[1:])
+
+    def values(redis):
+        scores = [tuple(pair) for pair in redis.zrange("zset", 0, -1, withscores=True)]
+        return redis.get("string"), redis.hgetall("hash"), set(redis.smembers("set")), scores
+
+    assert values(found) == values(expected), "not the timestamp-order value"
+    assert int(found.get("counter") or 0) == counted["counter"], "an increment was lost or doubled"
+    assert not world.counts["mismatch"], "only the digest check made the sites agree"
+
+
+def queues_lose_nothing(world):
+    choose = world.random
+    consumers = choose.sample(world.sites, choose.choice([1, 1, 2]))
+    producers = choose.sample(world.sites, choose.randint(1, len(world.sites)))
+    style = choose.choice(["fifo", "fifo", "ends", "counts", "move", "zset"])
+    unique = style == "zset" or choose.random() < 0.8
+    pop_rate, pushed, delivered = choose.choice([0.2, 0.5, 0.7]), Counter(), {s: Counter() for s in consumers}
+    taken = []
+
+    def push(site):
+        job = b"%d" % (pushed.total() if unique else choose.randrange(3))
+        pushed[job] += 1
+        if style == "zset":
+            site.client("ZADD", "jobs", choose.randrange(100), job)
+        else:
+            site.client(choose.choice(["LPUSH", "RPUSH"]) if style == "ends" else "RPUSH", "jobs", job)
+
+    def pop(site):
+        if style == "zset":
+            jobs = site.client("ZPOPMIN", "jobs")[:1]
+        elif style == "counts":
+            jobs = site.client("LPOP", "jobs", choose.randint(1, 4)) or []
+        elif style != "move":
+            jobs = [site.client(choose.choice(["LPOP", "RPOP"]) if style == "ends" else "LPOP", "jobs")]
+        elif taken and choose.random() < 0.5:
+            site, job = taken.pop(0)
+            jobs = [job] if site.client("LREM", "running", 1, job) else []
+        else:
+            job, jobs = site.client("LMOVE", "jobs", "running", "LEFT", "RIGHT"), []
+            taken.extend([(site, job)] if job else [])
+        delivered[site].update(filter(None, jobs))
+
+    world.run(
+        lambda _: (
+            pop(choose.choice(consumers)) if choose.random() < pop_rate else push(choose.choice(producers))
+        )
+    )
+    world.contents()
+    call = world.sites[0].redis.call
+    left = Counter(
+        call("ZRANGE" if style == "zset" else "LRANGE", "jobs", 0, -1) + call("LRANGE", "running", 0, -1)
+    )
+    assert not pushed - sum(delivered.values(), left), "a job was lost"
+    if len(consumers) == 1 or style != "move":
+        assert not any((got + left) - pushed for got in delivered.values()), (
+            "a job was delivered twice at a site"
+        )
+    if style == "fifo" and len(consumers) == len(producers) == 1 and not world.crash_rate:
+        assert not world.counts["census"], "one producer and one consumer needed a census"
+
+
+def every_group_gets_every_entry(world):
+    choose = world.random
+    readers = {"g": choose.choice(world.sites)} | (
+        {"h": choose.choice(world.sites)} if choose.random() < 0.3 else {}
+    )
+    added, delivered = [], {group: Counter() for group in readers}
+    for group in readers:
+        world.sites[0].client("XGROUP", "CREATE", "events", group, 0, "MKSTREAM")
+    world.settle()
+
+    def read(group, count):
+        site = readers[group]
+        for _, entries in (
+            site.client("XREADGROUP", "GROUP", group, "c", "COUNT", count, "STREAMS", "events", ">") or []
+        ):
+            delivered[group].update(fields[1] for _, fields in entries)
+            site.client("XACK", "events", group, *(entry_id for entry_id, _ in entries))
+
+    def write(site):
+        if choose.random() < 0.3:
+            read(choose.choice(sorted(readers)), 3)
+        elif isinstance(site.client("XADD", "events", f"{site.now_ms // 20}-*", "n", len(added)), bytes):
+            added.append(b"%d" % len(added))
+
+    world.run(write)
+    world.contents()
+    entries = world.sites[0].redis.call("XRANGE", "events", "-", "+")
+    assert Counter(fields[1] for _, fields in entries) == Counter(added), "an entry was lost or doubled"
+    for group in readers:
+        read(group, 10**6)
+        assert set(delivered[group]) == set(added), "a group missed an entry"
+    if len(readers) == 1:
+        world.sites[0].counts.update(entries=len(added), deliveries=delivered["g"].total())
+
+
+def expiry_is_safe(world):
+    choose = world.random
+    mode, life_ms = choose.choice(["counter", "session", "unrenewed"]), choose.choice([30, 100, 400])
+    first = world.sites[0]
+    first.client("HSET", "key", "n" if mode == "counter" else "old", 1)
+    world.settle(pause_us=100)
+    first.client("PEXPIREAT", "key", first.now_ms + 50 + choose.randrange(400))
+    world.settle(pause_us=100)
+    world.mortal, world.blind = [(0, b"key")], choose.random() < 0.25
+    unfinished, kept, reborn = [], {}, set()
+
+    def write(site):
+        field = b"%d" % world.now_us
+        if unfinished and choose.random() < 0.7:
+            site = unfinished.pop(0)
+            site.client("PEXPIREAT", "key", site.now_ms + life_ms)
+        elif mode == "counter":
+            unfinished.extend([site] if site.client("HINCRBY", "key", "n", 1) == 1 else [])
+        elif mode == "unrenewed" or choose.random() < 0.6:
+            site.client("HSET", "key", field, 1)
+            reborn.update([field] if site.client("PEXPIRETIME", "key") == -1 else [])
+        elif choose.random() < 0.7:
+            site.client("PEXPIREAT", "key", site.now_ms + life_ms)
+        elif site.client("PEXPIREAT", "key", deadline := site.now_ms + FAR_MS):
+            kept[b"%d" % deadline] = set(site.client("HKEYS", "key"))
+
+    world.run(write)
+    for site in unfinished:
+        site.client("PEXPIREAT", "key", site.now_ms + life_ms)
+    for _ in range(2):
+        world.now_us += 5_000_000
+        world.settle()
+    world.contents()
+    fields = set(first.client("HKEYS", "key"))
+    if mode == "counter":
+        assert not fields, "a counter has no deadline"
+    elif mode == "unrenewed" and not world.unsure:
+        assert not fields - reborn, "a key that nobody renewed did not expire"
+        assert not reborn - fields, "a new key was destroyed"
+    elif renewals := [command[2] for _, command in world.writes() if command[0] == b"@expire"]:
+        assert not kept.get(renewals[-1], set()) - fields, "a renewed key was truncated"
+
+
+SCENARIOS = [
+    latest_wins_and_counters_add,
+    queues_lose_nothing,
+    every_group_gets_every_entry,
+    expiry_is_safe,
+    every_command_converges,
+]

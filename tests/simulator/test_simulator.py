@@ -1,0 +1,52 @@
+"""Short seeded runs. `python -m tests.simulator` does long ones and replays a seed."""
+
+import pytest
+
+from rreplay.core import canonical, history, merger
+from rreplay.lab import Lab
+from tests.simulator import scenarios
+from tests.simulator.runner import Runner
+
+
+@pytest.fixture(scope="module")
+def runner(tmp_path_factory):
+    with Lab() as lab:
+        yield Runner(lab, tmp_path_factory.mktemp("simulator"))
+
+
+@pytest.mark.parametrize("scenario", scenarios.SCENARIOS)
+def test_promise_holds_on_small_graphs(runner, scenario):
+    for seed in range(30):
+        runner.run(scenario, seed)
+
+
+@pytest.mark.parametrize("sites", [8, 16])
+def test_promise_holds_on_large_graphs(runner, sites):
+    runner.run(scenarios.latest_wins_and_counters_add, seed=sites, sites=sites)
+    runner.run(scenarios.queues_lose_nothing, seed=sites, sites=sites)
+
+
+def test_a_seed_gives_the_same_run_again(runner, capsys):
+    traces = []
+    for _ in range(2):
+        runner.run(scenarios.latest_wins_and_counters_add, seed=5, trace=True)
+        traces.append(capsys.readouterr().out)
+    assert traces[0] == traces[1]
+    assert "batch" in traces[0]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "owner", "name", "replacement"),
+    [
+        (scenarios.latest_wins_and_counters_add, merger.Contests, "_take", lambda *_: None),
+        (scenarios.queues_lose_nothing, merger, "guards_for", lambda _: {}),
+        (scenarios.queues_lose_nothing, history.Lanes, "add", lambda *_: False),
+        (scenarios.expiry_is_safe, canonical, "_renewed", lambda *_: False),
+    ],
+    ids=["mends", "guards", "disputes", "renewals"],
+)
+def test_removing_a_rule_breaks_a_promise(runner, monkeypatch, scenario, owner, name, replacement):
+    monkeypatch.setattr(owner, name, replacement)
+    with pytest.raises(AssertionError):
+        for seed in range(200):
+            runner.run(scenario, seed)
