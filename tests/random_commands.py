@@ -3,36 +3,54 @@
 # {k} is any key and {K} one of the command's own type, {v} a value, {f} a field or member, {n} a small
 # number, {i} an index, {t} a deadline soon, {T} one far away, and {x} a stream id near the present.
 TEMPLATES = {
-    "string": """SET {K} {v} | SET {K} {n} | SET {K} {v} NX | SET {K} {v} XX GET | SET {K} {n} KEEPTTL | SETNX {K} {v}
-        | SET {K} {n} PXAT {t} | SET {K} {v} PXAT {T} | GETSET {K} {v} | GETDEL {K} | GETEX {K} PERSIST
-        | GETEX {K} PXAT {t} | MSET {K} {v} {K} {n} | MSETNX {K} {v} {K} {v} | INCR {K} | DECR {K}
-        | INCRBY {K} {n} | DECRBY {K} {n} | INCRBYFLOAT {K} 0.5 | APPEND {K} {n} | SETRANGE {K} {n} {v}
-        | SETBIT {K} {n} 1 | SETBIT {K} {n} 0 | BITFIELD {K} INCRBY u4 {n} 3 | BITOP XOR {K} {K} {K}""",
+    "string": """
+        SET {K} {v} | SET {K} {n} | SET {K} {v} NX | SET {K} {v} XX GET | SET {K} {n} KEEPTTL
+        | SETNX {K} {v} | SET {K} {n} PXAT {t} | SET {K} {v} PXAT {T} | GETSET {K} {v} | GETDEL {K}
+        | GETEX {K} PERSIST | GETEX {K} PXAT {t} | MSET {K} {v} {K} {n} | MSETNX {K} {v} {K} {v} | INCR {K}
+        | DECR {K} | INCRBY {K} {n} | DECRBY {K} {n} | INCRBYFLOAT {K} 0.5 | APPEND {K} {n}
+        | SETRANGE {K} {n} {v} | SETBIT {K} {n} 1 | SETBIT {K} {n} 0 | BITFIELD {K} INCRBY u4 {n} 3
+        | BITOP XOR {K} {K} {K}
+    """,
     "sketch": "PFADD {K} {v} | PFADD {K} {f} {v} | PFMERGE {K} {K} | PFCOUNT {K}",
-    "hash": """HSET {K} {f} {v} | HSET {K} {f} {n} {f} {n} | HMSET {K} {f} {v} | HSETNX {K} {f} {v}
-        | HDEL {K} {f} | HDEL {K} {f} {f} | HINCRBY {K} {f} {n} | HINCRBYFLOAT {K} {f} 0.25""",
-    "set": """SADD {K} {f} | SADD {K} {f} {f} | SREM {K} {f} | SMOVE {K} {K} {f} | SUNIONSTORE {K} {K} {K}
-        | SINTERSTORE {K} {K} {K} | SDIFFSTORE {K} {K} {K}""",
-    "zset": """ZADD {K} {n} {f} | ZADD {K} {n} {f} {n} {f} | ZADD {K} GT {n} {f} | ZADD {K} NX {n} {f} {n} {f}
+    "hash": """
+        HSET {K} {f} {v} | HSET {K} {f} {n} {f} {n} | HMSET {K} {f} {v} | HSETNX {K} {f} {v} | HDEL {K} {f}
+        | HDEL {K} {f} {f} | HINCRBY {K} {f} {n} | HINCRBYFLOAT {K} {f} 0.25
+    """,
+    "set": """
+        SADD {K} {f} | SADD {K} {f} {f} | SREM {K} {f} | SMOVE {K} {K} {f} | SUNIONSTORE {K} {K} {K}
+        | SINTERSTORE {K} {K} {K} | SDIFFSTORE {K} {K} {K}
+    """,
+    "zset": """
+        ZADD {K} {n} {f} | ZADD {K} {n} {f} {n} {f} | ZADD {K} GT {n} {f} | ZADD {K} NX {n} {f} {n} {f}
         | ZADD {K} XX CH {n} {f} | ZADD {K} INCR {n} {f} | ZINCRBY {K} {n} {f} | ZINCRBY {K} 0.1 {f}
         | ZREM {K} {f} | ZPOPMIN {K} | ZPOPMAX {K} 2 | ZMPOP 1 {K} MIN | ZREMRANGEBYRANK {K} 0 0
         | ZREMRANGEBYSCORE {K} 0 {n} | ZREMRANGEBYLEX {K} - [a | ZUNIONSTORE {K} 2 {K} {K}
         | ZINTERSTORE {K} 2 {K} {K} | ZDIFFSTORE {K} 2 {K} {K} | ZRANGESTORE {K} {K} 0 1
         | GEOADD {K} {n} {n} {f} | GEOSEARCHSTORE {K} {K} FROMLONLAT 1 1 BYRADIUS 900 km
-        | GEORADIUS {K} 1 1 900 km STORE {K}""",
-    "list": """RPUSH {K} {v} | RPUSH {K} {v} {f} | LPUSH {K} {v} | LPUSH {K} {f} {v} | LPUSHX {K} {v} | RPUSHX {K} {v}
-        | LPOP {K} | RPOP {K} | LPOP {K} 2 | LMPOP 1 {K} RIGHT COUNT 2 | LMOVE {K} {K} LEFT RIGHT
-        | RPOPLPUSH {K} {K} | LTRIM {K} 1 -1 | LTRIM {K} 0 {n} | LREM {K} 1 {f} | LSET {K} {i} {v}
-        | LINSERT {K} BEFORE {f} {v} | SORT {K} ALPHA STORE {K} | SORT {K} BY nosort GET # STORE {K}""",
-    "stream": """XADD {K} {x}-* {f} {v} | XADD {K} {x}-* {f} {v} | XADD {K} MAXLEN 3 {x}-* {f} {v}
-        | XADD {K} MAXLEN ~ 2 LIMIT 5 {x}-* {f} {v} | XTRIM {K} MAXLEN {n} | XTRIM {K} MINID {x} | XDEL {K} {x}-0
-        | XGROUP CREATE {K} {f} 0 MKSTREAM | XGROUP CREATE {K} {f} $ | XGROUP DESTROY {K} {f}
-        | XGROUP SETID {K} {f} 0 | XGROUP CREATECONSUMER {K} {f} {f} | XGROUP DELCONSUMER {K} {f} {f}
-        | XREADGROUP GROUP {f} {f} COUNT 2 STREAMS {K} > | XREADGROUP GROUP {f} {f} NOACK STREAMS {K} >
-        | XACK {K} {f} {x}-0 | XAUTOCLAIM {K} {f} {f} 0 0 | XSETID {K} {x}-9""",
+        | GEORADIUS {K} 1 1 900 km STORE {K}
+    """,
+    "list": """
+        RPUSH {K} {v} | RPUSH {K} {v} {f} | LPUSH {K} {v} | LPUSH {K} {f} {v} | LPUSHX {K} {v}
+        | RPUSHX {K} {v} | LPOP {K} | RPOP {K} | LPOP {K} 2 | LMPOP 1 {K} RIGHT COUNT 2
+        | LMOVE {K} {K} LEFT RIGHT | RPOPLPUSH {K} {K} | LTRIM {K} 1 -1 | LTRIM {K} 0 {n} | LREM {K} 1 {f}
+        | LSET {K} {i} {v} | LINSERT {K} BEFORE {f} {v} | SORT {K} ALPHA STORE {K}
+        | SORT {K} BY nosort GET # STORE {K}
+    """,
+    "stream": """
+        XADD {K} {x}-* {f} {v} | XADD {K} {x}-* {f} {v} | XADD {K} MAXLEN 3 {x}-* {f} {v}
+        | XADD {K} MAXLEN ~ 2 LIMIT 5 {x}-* {f} {v} | XTRIM {K} MAXLEN {n} | XTRIM {K} MINID {x}
+        | XDEL {K} {x}-0 | XGROUP CREATE {K} {f} 0 MKSTREAM | XGROUP CREATE {K} {f} $
+        | XGROUP DESTROY {K} {f} | XGROUP SETID {K} {f} 0 | XGROUP CREATECONSUMER {K} {f} {f}
+        | XGROUP DELCONSUMER {K} {f} {f} | XREADGROUP GROUP {f} {f} COUNT 2 STREAMS {K} >
+        | XREADGROUP GROUP {f} {f} NOACK STREAMS {K} > | XACK {K} {f} {x}-0 | XAUTOCLAIM {K} {f} {f} 0 0
+        | XSETID {K} {x}-9
+    """,
 }
-ANY_TYPE = """DEL {K} | UNLINK {K} | DEL {K} {k} | PEXPIREAT {K} {t} | PEXPIREAT {K} {T} | PEXPIREAT {K} {T} NX
-    | PERSIST {K} | RENAME {K} {K} | RENAMENX {K} {k} | COPY {K} {K} REPLACE | COPY {K} {K} DB {d} | MOVE {K} {d}"""
+ANY_TYPE = """
+    DEL {K} | UNLINK {K} | DEL {K} {k} | PEXPIREAT {K} {t} | PEXPIREAT {K} {T} | PEXPIREAT {K} {T} NX
+    | PERSIST {K} | RENAME {K} {K} | RENAMENX {K} {k} | COPY {K} {K} REPLACE | COPY {K} {K} DB {d}
+    | MOVE {K} {d}
+"""
 SWEEPS = "FLUSHDB | SWAPDB 0 1"
 
 

@@ -147,6 +147,7 @@ class Contests:
             batch.guards.add(db, [b"@guard", key, b"", b"0", step.guard])
         if step.commands:
             batch.mends.add(db, *step.commands)
+            batch.causes += [(write, db, [write.command]) for write in step.writes[-1:]]
             history.in_flight += step.writes
             self.counts["replay"] += 1
         if step.note:

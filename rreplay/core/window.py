@@ -7,7 +7,7 @@ read, from rows on disk.
 
 import bisect
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
@@ -15,7 +15,7 @@ from typing import Protocol
 
 from rreplay.core.coalesce import Placed, by_key
 from rreplay.core.effects import NO_KEY, NOTICES, READS_OTHER_KEYS
-from rreplay.core.frames import Command, Frame, Origin, Position
+from rreplay.core.frames import Command, Frame, Origin, Position, site_of
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.writes import Floor, Stamp, Write
 
@@ -76,6 +76,7 @@ class Window:
         self.head: Position = dict(floor)
         self.sweeps: list[Sweep] = []
         self.unreleased: dict[tuple[Origin, int], Frame] = {}  # own frames that are not in the ring yet
+        self.reaches: Callable[[Origin, str], bool] = lambda *_: True  # false against a one-way link
         self._frames, self._selector, self._rows = frames, selector, rows
         self._recent: dict[Origin, _RecentKeys] = {}
         self._in_rows: Position = {}
@@ -163,7 +164,8 @@ class Window:
         for origin, seq in list(needed.items()):
             if seq < self.head[origin] and (frame := self._oldest_after(origin, seq)):
                 for other in needed.keys() - {origin}:
-                    needed[other] = min(needed[other], frame.seen.get(other, 0))
+                    if self.reaches(other, site_of(origin)):
+                        needed[other] = min(needed[other], frame.seen.get(other, 0))
         floor = self._floor_below(needed, self.floor.position)
         if floor.position == self.floor.position:
             return False
@@ -178,9 +180,15 @@ class Window:
     def reopen(self, frame: Frame) -> None:
         """A site whose Redis went back in time writes without having seen frames that were stable."""
         floor = self.floor.position
-        needed = {o: seq if o == frame.origin else min(seq, frame.seen.get(o, 0)) for o, seq in floor.items()}
-        if needed != floor:
-            self.floor = self._floor_below(needed, {})
+        missed = {
+            origin: seen
+            for origin, seq in floor.items()
+            if origin != frame.origin
+            and (seen := frame.seen.get(origin, 0)) < seq
+            and self.reaches(origin, site_of(frame.origin))
+        }
+        if missed:
+            self.floor = self._floor_below(floor | missed, {})
             self._rows.clear()
             self._in_rows, self._recent = {}, {}
 

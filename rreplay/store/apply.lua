@@ -10,6 +10,15 @@ if last ~= previous and (last or may_create == '') then
   return redis.error_reply('FENCED another agent has taken this shard')
 end
 call('hset', own, 'seal', seal)
+if not last then
+  -- SWAPDB may have moved it, and a second one would bring that stale copy back.
+  local other = 1
+  while not try('select', other).err do
+    call('del', own)
+    other = other + 1
+  end
+  if other > 1 then call('select', 0) end
+end
 
 local MOST_ARGUMENTS = 7000 -- Lua's unpack stops at 8,000
 local GUARD_ELEMENTS, CHECK_ELEMENTS, CHECK_BYTES = 128, 1000, 1048576
