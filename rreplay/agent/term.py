@@ -3,11 +3,15 @@
 import asyncio
 import logging
 import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 from rreplay.agent.context import Context, wall_us
+from rreplay.agent.diagnosis import JOIN, NEW, RECOVERY, REFILL
 from rreplay.agent.tail import Tail
 from rreplay.core.batch import Batch
-from rreplay.core.frames import site_of
+from rreplay.core.frames import Position, site_of
 from rreplay.core.merger import Merger
 from rreplay.core.reports import Report
 from rreplay.core.stability import Stability
@@ -36,6 +40,15 @@ class Term:
         self.refusal: str | None = None  # why Redis is not taking remote writes
         self.stability = Stability(context.config.site, master.shard)
         self.restart_floor = merger.restart_floor
+        self.frozen = False  # the data here is not what the merger thinks, so it may neither apply nor mend
+        self.extras: dict[str, Any] = {}  # further fields of the report
+        self.before_batch: list[Callable[[Batch], None]] = []  # may add to a newly planned batch
+        self.on_progress: list[Callable[[], None]] = []  # after a batch, or when a position has moved
+        self.after_batch: list[Callable[[], None]] = []  # after every seal, once the merger knows of it
+        self.alarm = asyncio.Event()  # set when Redis was emptied, or frames are missing for good
+        self.flushes = 0  # that emptied Redis and did not replicate
+        self._jobs: deque[tuple[Callable[[], Batch], asyncio.Future[None]]] = deque()
+        self._ended = False
         self._context, self._wake = context, wake
         self._refused: Batch | None = None
         self._retry_at = self._tick_at = self._report_at = 0.0
@@ -49,14 +62,39 @@ class Term:
     def on_reports(self) -> None:
         if self.merger.window.floor.position != self.merger.window.head or self.merger.contests:
             self._news = True
-            self.wake()
+        self.wake()
+
+    async def submit(self, build: Callable[[], Batch] = Batch) -> None:
+        """Run a batch of the caller's, between the merger's. It is built anew each time that it is tried."""
+        if self._ended:
+            raise ConnectionError(f"this agent no longer tails {self.master.node}")
+        done = asyncio.get_running_loop().create_future()
+        self._jobs.append((build, done))
+        self.wake()
+        await done
+
+    def jump(self, applied: Position) -> None:
+        """Redis now holds exactly these frames. For a submitted job to call."""
+        self.merger.jump(applied)
+        self.restart_floor, self._refused, self._news = self.merger.restart_floor, None, True
 
     async def run(self) -> None:
+        try:
+            await self._loop()
+        finally:
+            self._ended = True
+            for _, done in self._jobs:
+                if not done.done():
+                    done.set_exception(ConnectionError(f"this agent no longer tails {self.master.node}"))
+
+    async def _loop(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             self._wake.clear()
             self.tail.check()
-            busy = await self._cycle()
+            self._note_flush()
+            busy = bool(self._jobs) and await self._run_job()
+            busy = await self._cycle() or busy
             busy = await self._housekeeping() or busy
             if busy:
                 await asyncio.sleep(0)
@@ -72,15 +110,55 @@ class Term:
             waits.append(self._report_at - now)
         if self.refusal:
             waits.append(self._retry_at - now)
-        elif due_us is not None:
+        elif due_us is not None and not self.frozen:
             waits.append((due_us - wall_us()) / 1e6)
         return max(0.001, min(waits))
+
+    def _note_flush(self) -> None:
+        capture, facts = self.tail.capture, self.tail.facts
+        if capture.emptied:
+            capture.emptied, self.frozen = False, True
+            self.flushes += 1
+            if facts.get(RECOVERY) not in (NEW, JOIN):
+                facts[RECOVERY] = REFILL
+            self.alarm.set()
+
+    async def _run_job(self) -> bool:
+        build, done = self._jobs[0]
+        if not done.done():
+            batch = build()
+            if batch.writes and time.monotonic() < self._retry_at:
+                return False
+            try:
+                await self.tail.seal(batch, self.master.slots, self.merger.applied, self.restart_floor)
+            except RedisError as error:
+                self._wait_out(error)
+                await asyncio.sleep(_RETRY_S)
+                return False
+            self._enter_sealed()
+            self.refusal, self._news = self.refusal if self._refused else None, True
+            self._ran()
+        self._jobs.popleft()
+        if not done.done():
+            done.set_result(None)
+        return True
+
+    def _ran(self) -> None:
+        self._note_flush()
+        for callback in self.after_batch:
+            callback()
 
     async def _cycle(self) -> bool:
         """Run at most one batch. True if there may be more to do at once."""
         merger, before = self.merger, dict(self.merger.applied)
-        if self._refused is None:
+        if self.frozen:
+            batch = Batch()
+        elif self._refused is None:
             batch = merger.plan(wall_us())
+            for extend in self.before_batch:
+                extend(batch)
+            if merger.blocked and "gap" in merger.blocked.values():
+                self.alarm.set()
         else:
             batch = self._refused if time.monotonic() >= self._retry_at else Batch()
         if batch:
@@ -92,7 +170,14 @@ class Term:
         if merger.conflicts:
             conflicts, merger.conflicts = merger.conflicts, []
             self._context.conflicts.add(conflicts)
-        return ran or moved or (merger.has_work and self._refused is None)
+        if ran or moved:
+            for callback in self.on_progress:
+                callback()
+        return ran or moved or self._can_plan
+
+    @property
+    def _can_plan(self) -> bool:
+        return self.merger.has_work and self._refused is None and not self.frozen
 
     async def _apply(self, batch: Batch) -> bool:
         merger = self.merger
@@ -108,6 +193,7 @@ class Term:
         if self.refusal:
             log.info("Redis at %s takes writes again", self.master.node)
         self._refused = self.refusal = None
+        self._ran()
         return True
 
     async def _seal(self) -> bool:
@@ -118,7 +204,8 @@ class Term:
             await asyncio.sleep(_RETRY_S)
             return False
         self._enter_sealed()
-        self.refusal = self.refusal if self._refused else None
+        self.refusal = self.refusal if self._refused or self._jobs else None
+        self._ran()
         return True
 
     def _wait_out(self, error: RedisError) -> None:
@@ -146,14 +233,17 @@ class Term:
             return False
         self._news, self._report_at = False, now + _REPORT_S
         mesh = self._context.mesh
-        if (report := self.report()) != self._reported:
-            self._reported = report
-            mesh.publish(report)
+        self.publish()
         merger.advance(self.stability.stable(mesh.reports(), mesh.sites(), merger.applied, merger.handled))
         # While a site is away, the window is indexed bit by bit, so that its return stalls nothing.
         if merger.window.write_rows(self._context.clock.now(wall_us()) - _SPILL_AFTER_US, _SPILL_COMMANDS):
             self._news, self._report_at = True, now + _REPORT_S / 5
-        return merger.has_work and self._refused is None
+        return self._can_plan
+
+    def publish(self) -> None:
+        if (report := self.report()) != self._reported:
+            self._reported = report
+            self._context.mesh.publish(report)
 
     async def _tick(self) -> None:
         tail, shard = self.tail, self.tail.shard
@@ -191,4 +281,5 @@ class Term:
             str(self.master.node),
             self._context.agent_id,
             self.phase,
+            **self.extras,
         )
