@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
-from rreplay.lab import Lab
+from rreplay.lab import Group, Lab, dump
+
+FAILED = pytest.StashKey[bool]()
 
 
 @pytest.fixture
@@ -9,12 +13,59 @@ def lab():
         yield lab
 
 
+def start_pair(lab, a=(), b=(), **options):
+    """RREPLAY_TEST_PEER_SERVER gives site b another version than site a."""
+    servers = {"a": lab.redis(*a), "b": lab.redis(*b, binary=os.environ.get("RREPLAY_TEST_PEER_SERVER"))}
+    return lab.sites("a", "b", redis=servers, **options)
+
+
+@pytest.fixture
+def new_pair(lab):
+    """Starts sites a and b. `a=` and `b=` are their servers' arguments; the rest goes to `lab.sites`."""
+    return lambda **options: start_pair(lab, **options)
+
+
+@pytest.fixture(scope="module")
+def running_pair():
+    kept = {}
+    yield kept
+    for lab in kept:
+        lab.__exit__()
+
+
+@pytest.fixture
+def pair(running_pair, request):
+    """Two empty sites with default settings, reused within a module until a test fails."""
+    if not running_pair:
+        lab = Lab()
+        try:
+            running_pair[lab] = start_pair(lab)
+        finally:
+            if not running_pair:
+                lab.__exit__()
+    lab, group = running_pair.popitem()
+    try:
+        yield group
+        if not request.node.stash.get(FAILED, False):
+            group.heal()
+            group.wait_equal()
+            for db, key in dump(group["a"]):
+                with group["a"].client(db) as client:
+                    client.delete(key)
+            assert group.wait_equal() == {}
+            running_pair[lab] = group
+    finally:
+        if not running_pair:
+            lab.__exit__()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Show the agents' logs under a failed test, whatever the scope of the lab's fixture."""
     report = yield
     if report.failed and report.when != "teardown":
-        labs = [value for value in getattr(item, "funcargs", {}).values() if isinstance(value, Lab)]
-        if logs := [agent.log_tail(60) for lab in labs for agent in lab.agents]:
-            report.sections.append(("agent logs", "\n".join(logs)))
+        item.stash[FAILED] = True
+        owners = [value for value in getattr(item, "funcargs", {}).values() if isinstance(value, Lab | Group)]
+        if logs := {agent: agent.log_tail(60) for owner in owners for agent in owner.agents}:
+            report.sections.append(("agent logs", "\n".join(logs.values())))
     return report

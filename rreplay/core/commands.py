@@ -57,6 +57,8 @@ def _assign(key: bytes, value: bytes, options: list[bytes]) -> Command:
             return [b"@keep", key, value]
         if word == b"PXAT":
             return [b"set", key, value, b"PXAT", next(words)]
+        if word == b"EXAT":  # MSETEX keeps it
+            return [b"set", key, value, b"PXAT", next(words) + b"000"]
         if word.startswith(b"IF"):
             next(words)
     return [b"set", key, value]
@@ -81,6 +83,35 @@ def _delete(c: Command) -> Iterable[Command]:
 
 def _restore(c: Command) -> Iterable[Command]:
     return ([b"@restore", c[1], c[3], c[2] if int(c[2]) else b"-1"],)
+
+
+def _fields(c: Command, width: int) -> tuple[list[bytes], list[bytes]]:
+    """The options and the fields of a hash command. Redis 8 takes options on either side of FIELDS."""
+    at = next(index for index in range(2, len(c)) if c[index].upper() == b"FIELDS")
+    end = at + 2 + width * int(c[at + 1])
+    return _options(c[2:at] + c[end:]), c[at + 2 : end]
+
+
+def _field_deadline(key: bytes, deadline: bytes, fields: list[bytes], condition: list[bytes]) -> Command:
+    return [b"@run", key, [b"hpexpireat", key, deadline, *condition, b"FIELDS", b"%d" % len(fields), *fields]]
+
+
+def _hpexpireat(c: Command) -> Iterable[Command]:
+    options, fields = _fields(c, 1)
+    deadline = next(word for word in options if not word.isalpha())
+    # Valkey also names the fields that the condition refused.
+    condition = [word for word in options if word.isalpha()] if len(fields) > 1 else []
+    return (_field_deadline(c[1], deadline, fields, condition),)
+
+
+def _hsetex(c: Command) -> Iterable[Command]:
+    options, pairs = _fields(c, 2)
+    if b"KEEPTTL" in options:
+        return ([b"@run", c[1], [b"hsetex", c[1], b"KEEPTTL", b"FIELDS", b"%d" % (len(pairs) // 2), *pairs]],)
+    commands = [[b"hset", c[1], *pairs]]
+    if b"PXAT" in options:
+        commands.append(_field_deadline(c[1], options[options.index(b"PXAT") + 1], pairs[::2], []))
+    return commands
 
 
 def _zincrby(c: Command) -> Iterable[Command]:
@@ -112,6 +143,12 @@ def _lmove(c: Command) -> Iterable[Command]:
     return [b"@move", c[1], source_end, PAIR], [b"@give", c[2], end, PAIR]
 
 
+def _lmovem(c: Command) -> Iterable[Command]:
+    # The stream says neither which elements moved nor, with COUNT, how many.
+    pop = [c[3][:1].lower() + b"pop", c[1], *c[6:7]]
+    return [*(TABLE[pop[0]](pop) if c[1] != c[2] else ()), [b"@fetch", c[2]]]
+
+
 def _trim_end(c: Command, at: int) -> tuple[int, list[bytes]]:
     """Where the options of XADD or XTRIM end, and the trim among them without its LIMIT."""
     trim: list[bytes] = []
@@ -120,7 +157,7 @@ def _trim_end(c: Command, at: int) -> tuple[int, list[bytes]]:
         if word in (b"MAXLEN", b"MINID"):
             at += 3 if c[at + 1] in (b"=", b"~") else 2
             trim = [word, c[at - 1], *trim]
-        elif word in (b"KEEPREF", b"DELREF", b"ACKED"):
+        elif word in (b"DELREF", b"ACKED"):  # KEEPREF is the default, and older servers lack the word
             trim.append(word)
             at += 1
         else:
@@ -135,6 +172,14 @@ def _xtrim(c: Command) -> Iterable[Command]:
 
 def _xadd(c: Command) -> Iterable[Command]:
     return [[b"@xadd", c[1], *c[_trim_end(c, 2)[0] :]], *_xtrim(c)]
+
+
+def _xdelex(c: Command) -> Iterable[Command]:
+    words = _options(c[2:])
+    if b"DELREF" in words or b"ACKED" in words:
+        return ([b"@xtake", c[1], c],)
+    at = 2 + words.index(b"IDS")
+    return ([b"@xtake", c[1], [b"xdel", c[1], *c[at + 2 : at + 2 + int(c[at + 1])]]],)
 
 
 def _group(c: Command) -> Iterable[Command]:
@@ -210,9 +255,13 @@ TABLE: dict[bytes, Rewrite] = {
     b"decrby": lambda c: ([b"incrby", c[1], b"%d" % -int(c[2])],),
     b"pexpireat": lambda c: ([b"@expire", c[1], c[2]],),
     **_rows("restore restore-asking", _restore),
-    **_rows("append setrange bitfield pfcount pfdebug", _wrapped(b"@run")),
+    **_rows("append setrange bitfield pfcount", _wrapped(b"@run")),
+    b"pfdebug": lambda c: ([b"@run", c[2], c],),
     **_rows("hmset hsetnx", _named(b"hset")),
-    **_rows("hpexpireat hpersist hsetex", _wrapped(b"@run")),
+    b"hgetdel": lambda c: ([b"hdel", c[1], *_fields(c, 1)[1]],),
+    b"hpexpireat": _hpexpireat,
+    b"hpersist": _wrapped(b"@run"),
+    b"hsetex": _hsetex,
     b"smove": lambda c: ([b"srem", c[1], c[3]], [b"sadd", c[2], c[3]]),
     b"zadd": _zadd,
     b"zincrby": _zincrby,
@@ -223,12 +272,16 @@ TABLE: dict[bytes, Rewrite] = {
     b"lpop": _pop(b"L"),
     b"rpop": _pop(b"R"),
     **_rows("lmove rpoplpush", _lmove),
+    b"lmovem": _lmovem,
     **_rows("ltrim lrem lset", _wrapped(b"@ltake")),
     b"xadd": _xadd,
     b"xtrim": _xtrim,
-    **_rows("xdel xdelex xackdel xsetid xcfgset xidmprecord", _wrapped(b"@xtake")),
+    **_rows("xdel xackdel xsetid xcfgset xidmprecord", _wrapped(b"@xtake")),
+    b"xdelex": _xdelex,
     **_rows("xack xclaim xnack", _group),
     b"xgroup": _xgroup,
+    **_rows("arset armset ardel ardelrange arinsert arring arseek", _wrapped(b"@run")),
+    **_rows("vadd vrem vsetattr", _wrapped(b"@run")),
     **_rows("rename renamenx", _rename),
     b"copy": _copy,
     b"move": lambda c: ([IN_DATABASE, c[2], [b"@fetch", c[1]]], [b"del", c[1]]),
@@ -244,6 +297,7 @@ TABLE: dict[bytes, Rewrite] = {
     b"function": _function,
     **_rows("publish spublish", lambda c: ([b"@publish", NO_KEY, c],)),
     **_rows("ping replconf script", _nothing),
+    **_rows("cluster trimslots sflush", _nothing),  # which shard holds a slot is each site's own affair
 }
 
 STREAMED_AS: dict[bytes, bytes] = {
@@ -253,13 +307,13 @@ STREAMED_AS: dict[bytes, bytes] = {
         b"pexpireat": "expire pexpire expireat getex",
         b"del": "migrate",
         b"hset": "hincrbyfloat",
-        b"hdel": "hgetdel",
         b"hpexpireat": "hexpire hpexpire hexpireat hgetex",
         b"srem": "spop",
         b"zadd": "geoadd",
         b"zpopmin": "bzpopmin bzpopmax zmpop bzmpop",
         b"lpop": "blpop brpop lmpop blmpop",
         b"lmove": "blmove brpoplpush",
+        b"lmovem": "blmovem",
         b"xclaim": "xreadgroup xautoclaim",
     }.items()
     for name in names.encode().split()
