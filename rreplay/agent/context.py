@@ -45,3 +45,4 @@ class Context:
     opener: Opener
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
     counts: Counter[str] = field(default_factory=Counter)
+    config_problem: str | None = None  # why the file is not what is in force

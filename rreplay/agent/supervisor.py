@@ -7,18 +7,23 @@ import os
 import secrets
 import signal
 from collections import ChainMap
-from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
 
+from msgspec.structs import replace
+
+from rreplay.agent.budget import Budget
 from rreplay.agent.context import Context, rules_of, wall_us
 from rreplay.agent.control import serve_control
+from rreplay.agent.doctor import Checkup
 from rreplay.agent.feature import Feature
 from rreplay.agent.fleet import Fleet
 from rreplay.agent.http import listen_http
+from rreplay.agent.inquiries import Inquiries
 from rreplay.agent.logs import configure_logging
+from rreplay.agent.monitor import Monitor
 from rreplay.agent.quorum import Quorum
 from rreplay.agent.recovery import Recovery
+from rreplay.agent.systemd import notify
 from rreplay.agent.term import Term
 from rreplay.backlog import Backlog
 from rreplay.backlog.conflicts import ConflictLog
@@ -30,6 +35,7 @@ from rreplay.errors import UserError
 from rreplay.link import Mesh
 
 _TICK_S = 1.0
+_FIXED_AT_START = ("site", "redis", "redis_tls", "listen", "http", "advertise", "data_dir", "backlog_size")
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +75,13 @@ class Agent:
         self.terms: dict[str, Term] = {}
         self.features: list[Feature] = [Recovery(self.context, self.terms), Quorum(self.context, self.terms)]
         self.fleet = Fleet(self.context, self.terms, self.features)
-        self.features.append(self.fleet)
+        self.features += [
+            self.fleet,
+            Budget(self.context, self.terms),
+            Checkup(self.context, self.terms),
+            Inquiries(self.context, self.terms),
+            Monitor(self.context, self.terms, self.fleet, self.features),
+        ]
         backlog.on_append.append(self._on_frame)
         backlog.on_mend.append(self._on_frame)
         self.context.mesh.on_change.append(self._on_gossip)
@@ -81,7 +93,7 @@ class Agent:
             loop.add_signal_handler(number, task.cancel)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         config = self.context.config
-        commands = ChainMap({"status": self._status}, *(feature.commands for feature in self.features))
+        commands = ChainMap(*(feature.commands for feature in self.features))
         http = await listen_http(config.http, self.context.registry, lambda: self.fleet.ready)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -93,24 +105,28 @@ class Agent:
         except asyncio.CancelledError:
             log.info("stopped")
         finally:
+            notify("STOPPING=1")
             http.close()
             self.context.backlog.close()
 
-    async def _status(self, _: Any) -> AsyncIterator[Any]:
-        report = {"site": self.context.config.site, "ready": self.fleet.ready, "counts": self.context.counts}
-        report |= self.context.mesh.stats()
-        for feature in self.features:
-            report |= feature.status()
-        yield report | {"problems": [line for feature in self.features for line in feature.problems()]}
-
     def _reload(self) -> None:
+        context, old = self.context, self.context.config
         try:
-            config = load_config(self.context.config.path)
-            self.context.mesh.reload(config)
+            asked = load_config(old.path)
+            config = replace(asked, **{name: getattr(old, name) for name in _FIXED_AT_START})
+            context.mesh.reload(config)
         except UserError as error:
-            log.error("keeping the old config: %s", error)
-        else:
-            self.context.config = config
+            context.counts["reloads_failed"] += 1
+            context.config_problem = f"keeping the old config: {error}"
+            log.error("%s", context.config_problem)
+            return
+        context.config, context.config_problem = config, None
+        context.clock.max_skew_us = int(config.max_clock_skew * 1e6)
+        _apply_log_settings(config)
+        log.info("reloaded %s", config.path)
+        if waiting := [name for name in _FIXED_AT_START if getattr(asked, name) != getattr(old, name)]:
+            context.config_problem = f"a change of {', '.join(waiting)} takes a restart of the agent"
+            log.warning("%s", context.config_problem)
 
     def _on_frame(self, _: Frame) -> None:
         for term in self.terms.values():
@@ -122,7 +138,10 @@ class Agent:
 
     async def _keep_house(self) -> None:
         context = self.context
+        await context.mesh.listening.wait()
+        notify("READY=1")
         while True:
+            notify("WATCHDOG=1")
             # An idle site sends no frames, so the links' heartbeats teach the clock its lead.
             for peer in context.mesh.stats()["peers"].values():
                 if peer["clock_skew_s"] is not None:
@@ -138,9 +157,13 @@ class Agent:
             await asyncio.sleep(_TICK_S)
 
 
-async def run_agent(config_path: Path) -> None:
-    config = load_config(config_path)
+def _apply_log_settings(config: Config) -> None:
     configure_logging(config)
     for warning in config.warnings:
         log.warning("%s", warning)
+
+
+async def run_agent(config_path: Path) -> None:
+    config = load_config(config_path)
+    _apply_log_settings(config)
     await Agent(config).run()

@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime
 
 _BARE = re.compile(rb"[!#-&*-\[\]-~]+")
+_YEAR_10000_US = 253402300800 * 10**6
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
@@ -49,5 +50,7 @@ def human_duration(seconds: float | None) -> str:
 def human_time(timestamp_us: int | None) -> str:
     if timestamp_us is None:
         return "-"
+    if not 0 <= timestamp_us < _YEAR_10000_US:  # a deadline can be any 64-bit number
+        return f"{timestamp_us} us"
     moment = datetime.fromtimestamp(timestamp_us // 10**6, UTC)
     return f"{moment:%Y-%m-%dT%H:%M:%S}.{timestamp_us % 10**6:06}Z"

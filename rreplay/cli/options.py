@@ -17,6 +17,10 @@ ConfigOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+KeyOption = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Only this key.")]
+SinceOption = Annotated[
+    str | None, typer.Option("--since", metavar="WHEN", help="An age such as 10m, or a time in ISO 8601.")
+]
 
 
 def key_bytes(argument: str) -> bytes:
