@@ -19,8 +19,9 @@ from rreplay.core.selection import Selector
 from rreplay.errors import UserError
 from rreplay.store.connection import Connection, RedisError
 from rreplay.store.events import Listener, enable_events
+from rreplay.store.own_keys import MAIN_KEY, NODE_FACT, find_own_keys
 from rreplay.store.shard import LEASE_S, LeaseLost, Shard, Stored, eviction_policy
-from rreplay.store.topology import Master
+from rreplay.store.topology import Master, Seat
 
 _RETRY_S = 0.2
 _SAVE_S = 1.0
@@ -30,15 +31,19 @@ log = logging.getLogger(__name__)
 
 class Worker:
     def __init__(
-        self, context: Context, master: Master, terms: dict[str, Term], features: list[Feature]
+        self, context: Context, name: str, seat: Seat, terms: dict[str, Term], features: list[Feature]
     ) -> None:
-        self.master = master
+        self.seat = seat
+        self.master = master = Master(name, seat.node, seat.layout.owned, MAIN_KEY)
         self.state = "connecting"  # or "standby", "starting", "active"
         self.problem: str | None = None
         self._context, self._terms, self._features = context, terms, features
         self._name = f"{context.config.site}/{master.shard}"
         self._directory = context.config.data_dir / "shards" / master.shard
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def follow(self, seat: Seat) -> None:
+        self.seat = seat
 
     async def run(self) -> None:
         while True:
@@ -62,7 +67,11 @@ class Worker:
 
     async def _serve(self) -> None:
         async with AsyncExitStack() as stack:
+            self.master = self.master._replace(node=self.seat.node, slots=self.seat.layout.owned)
             connection = stack.enter_context(closing(await Connection.open(self.master.node)))
+            if self.seat.node_id:
+                keys = await find_own_keys(connection, self.master.slots, set())
+                self.master = self.master._replace(own_key=keys.own or keys.free(self.master.slots))
             info = await connection.info()
             if info["role"] != "master":
                 raise ConnectionError("it is a replica; point `redis` at the master")
@@ -121,6 +130,7 @@ class Worker:
         if seal:
             tail.facts = dict(seal.facts)
             context.clock.pass_own(seal.timestamp)
+        tail.facts[NODE_FACT] = self.seat.node_id
         await tail.judge_stretches()
         shard.take(stored)
         for _ in range(2):  # the second records the first one's verdicts

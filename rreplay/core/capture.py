@@ -230,7 +230,7 @@ class Capture:
     def _cut(self, offset: int) -> None:
         runs = self._runs
         split: dict[Targets, list[Run]] = {None: runs} if runs else {}
-        if self.rules.narrows or any(OWN_PREFIX in b"".join(map(_key, commands)) for _, commands in runs):
+        if self.rules.splits or any(OWN_PREFIX in b"".join(map(_key, commands)) for _, commands in runs):
             split = self.rules.split(runs)
         if split:
             parts, unjudged = [], 0

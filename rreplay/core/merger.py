@@ -64,7 +64,7 @@ class Merger:
         self.blocked: dict[Origin, str] = {}
         self.paused = False  # no remote frame is taken
         self.server = server
-        self._frames, self._selector, self._clock = frames, selector, clock
+        self._frames, self.selector, self._clock = frames, selector, clock
         self._shard = shard_of(origin)
         self._staged: list[tuple[Frame, Selection]] = []
         self._guards: dict[Key, Guard] = {}
@@ -147,7 +147,7 @@ class Merger:
         for db, key in reply.refused:
             self._history(db, key).refuse()
         for db, key in reply.survived:
-            self._history(db, key)
+            self._history(db, key).outlived = True
         for (db, key), exists in reply.mismatched.items():
             self._mismatch(self._history(db, key), exists)
         for (db, key), (content, fingerprint) in reply.contents.items():
@@ -195,7 +195,7 @@ class Merger:
         for frame in in_order(
             frames, head, until, self.blocked, lambda f: self._clock.observe(f.timestamp, wall_us)
         ):
-            selection = self._selector.select(frame)
+            selection = self.selector.select(frame)
             if selection.sweeps and self._staged:
                 break
             self._staged.append((frame, selection))
@@ -226,7 +226,7 @@ class Merger:
         """A frame that has run is opened only if it may concern a contended key."""
         plain = all(part.plain for part in frame.parts)
         quiet = not (self.contests or self.window.sweeps or self._derived or self.window.unseen_by(frame))
-        selection = NOTHING if plain and quiet else self._selector.select(frame)
+        selection = NOTHING if plain and quiet else self.selector.select(frame)
         return selection if selection.runs or selection.sweeps else None
 
     def _enter_ran(self, frame: Frame) -> None:
@@ -275,7 +275,9 @@ class Merger:
             deletes = [[b"del", key] for key in keys]
             unseen = self.window.unseen_by(stamp)
             self.contests.load(db, self.window.contended(unseen, db, deletes) if unseen else (), self.applied)
-            batch.frames.extend_run(db, [c for c in deletes if not self.contests.get(db, c[1])])
+            deletes = [c for c in deletes if not self.contests.get(db, c[1])]
+            batch.frames.extend_run(db, deletes)
+            batch.causes.append((stamp, db, deletes))
         if walk.finished and not batch.probes:
             self._walks.popleft()
 
@@ -297,6 +299,7 @@ class Merger:
                 commands = self._enter_contended(Stamp.of(frame), db, commands, contended, batch is None)
             if batch is not None and commands:
                 batch.frames.extend_run(db, commands)
+                batch.causes.append((frame, db, commands))
                 if not names.isdisjoint(READS_OTHER_KEYS):
                     self._derived += [(db, c[1], c[2]) for c in commands if c[0] in READS_OTHER_KEYS]
 

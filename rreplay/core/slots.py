@@ -44,6 +44,29 @@ def shared_slots(a: SlotRanges, b: SlotRanges) -> SlotRanges:
     return tuple(pair for pair in pairs if pair[0] <= pair[1])
 
 
+def united(*several: SlotRanges) -> SlotRanges:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(itertools.chain(*several)):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return tuple(merged)
+
+
+def without(ranges: SlotRanges, others: SlotRanges) -> SlotRanges:
+    edges = [(-1, -1), *others, (SLOTS, SLOTS)]
+    return shared_slots(ranges, tuple((a[1] + 1, b[0] - 1) for a, b in itertools.pairwise(edges)))
+
+
+def slots_in(ranges: SlotRanges) -> list[int]:
+    return [slot for first, last in ranges for slot in range(first, last + 1)]
+
+
+def spelled(ranges: SlotRanges) -> str:
+    return " ".join(f"{first}-{last}" for first, last in ranges)
+
+
 @functools.cache
 def slot_tags() -> list[bytes]:
     """For each slot, a hash tag of four characters that maps to it."""

@@ -42,6 +42,18 @@ redis.call('hincrby', ARGV[1], 'starts', 1)
 return before""",
 )
 
+FIND = _script(
+    "allow-cross-slot-keys,no-writes",
+    b"""local found = {}
+for tag in string.gmatch(ARGV[2], '....') do
+  local key = ARGV[1] .. tag .. '}'
+  local seal = redis.pcall('hget', key, 'seal')
+  if type(seal) == 'string' then found[#found + 1] = {key, seal} end
+  if type(seal) == 'table' and not string.find(seal.err, 'non local key') then return seal end
+end
+return found""",
+)
+
 
 def arguments(own_key: bytes, previous: bytes, may_create: bool, seal: Seal, runs: list[Run]) -> list[bytes]:
     body = msgpack.packb(runs, use_bin_type=False)  # cmsgpack rejects the bin type
