@@ -21,10 +21,10 @@ from rreplay.agent.http import listen_http
 from rreplay.agent.inquiries import Inquiries
 from rreplay.agent.logs import configure_logging
 from rreplay.agent.monitor import Monitor
-from rreplay.agent.quorum import Quorum
 from rreplay.agent.recovery import Recovery
 from rreplay.agent.systemd import notify
 from rreplay.agent.term import Term
+from rreplay.agent.topology import topology_features
 from rreplay.backlog import Backlog
 from rreplay.backlog.conflicts import ConflictLog
 from rreplay.config import Config, load_config
@@ -73,7 +73,10 @@ class Agent:
             Opener(config.site),
         )
         self.terms: dict[str, Term] = {}
-        self.features: list[Feature] = [Recovery(self.context, self.terms), Quorum(self.context, self.terms)]
+        self.features: list[Feature] = [
+            *topology_features(self.context, self.terms),
+            Recovery(self.context, self.terms),
+        ]
         self.fleet = Fleet(self.context, self.terms, self.features)
         self.features += [
             self.fleet,

@@ -1,5 +1,6 @@
 """One run of the apply script, and its reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -99,6 +100,7 @@ class Reply(NamedTuple):
     contents: dict[Key, tuple[bytes, bytes]]  # payload and fingerprint
     scanned: tuple[bytes, list[bytes]] | None = None
     heard: bool = False  # whether the keyspace events carry this batch's mark
+    failures: Sequence[tuple[int, Command]] = ()  # notes that the batch could not record itself
 
     @classmethod
     def parse(cls, events: list[Command]) -> "Reply":

@@ -70,6 +70,10 @@ class Topology:
         """Whether configured links carry frames from one site to the other, in any number of hops."""
         return receiver in self._configured_paths(sender, ())
 
+    def gets(self, site: str, writer: str) -> bool:
+        """Whether a site will get the frames that this agent has of `writer`, which may be forgotten."""
+        return self.leads_to(self.site, site) or self.leads_to(writer, site)
+
     def parent(self, writer: NodeId) -> NodeId | None:
         """The neighbour that should feed this agent with the frames that `writer` writes."""
         if writer not in self._parents:
@@ -78,7 +82,7 @@ class Topology:
 
     def carriers(self, origin_site: str, targets: tuple[str, ...]) -> set[str]:
         """The sites that hold a part: its targets, and the relays that they cannot do without."""
-        paths = self._configured_paths(origin_site, targets)
+        paths = self._known_paths(origin_site, targets)
         return {origin_site, *targets}.union(*(paths.get(target, ()) for target in targets))
 
     def may_cross(
@@ -86,9 +90,22 @@ class Topology:
     ) -> bool:
         """Whether a part may reach one of its carriers through these sites, which do not store it."""
         crossed = set(via).difference(targets, (origin_site, receiver))
-        needed = set(self._configured_paths(origin_site, targets).get(receiver, ()))
+        needed = set(self._known_paths(origin_site, targets).get(receiver, ()))
         needed.difference_update(targets, (origin_site, receiver))
         return crossed <= self.carriers(origin_site, targets) or len(crossed) <= len(needed)
+
+    def unheard(self, origin_site: str, targets: tuple[str, ...]) -> set[str]:
+        """The sites that have never said what links they have, and may yet offer a path of targets."""
+        ends = {origin_site, *targets}
+        named = {origin_site}.union(*(self._peers.get(site, ()) for site in ends))
+        return (ends & named & self.sites).difference(self._peers)
+
+    def _known_paths(self, origin_site: str, targets: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+        """The configured paths that no news of a site can turn out to have been needless."""
+        if self.unheard(origin_site, targets):
+            return {}
+        paths = self._configured_paths(origin_site, targets)
+        return {site: path for site, path in paths.items() if site in self._peers}
 
     def _shortest_routes(self) -> dict[NodeId, tuple[NodeId, ...]]:
         routes: dict[NodeId, tuple[NodeId, ...]] = {}

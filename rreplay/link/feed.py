@@ -13,9 +13,17 @@ MAX_SUBSCRIPTIONS = 100_000
 
 
 def offer(
-    backlog: Backlog, knowledge: Knowledge, origin: Origin, seq: int, receiver: str, via: Sequence[str] = ()
+    backlog: Backlog,
+    knowledge: Knowledge,
+    origin: Origin,
+    seq: int,
+    receiver: str,
+    via: Sequence[str] = (),
+    lossy: bool = False,
 ) -> bytes | Lack | None:
     """One frame as that site should get it, or why not. None if it is still to come."""
+    if knowledge.withholds(origin, seq, receiver):
+        return None
     stored = backlog.stored(origin, seq)
     if stored is None:
         if seq > backlog.last(origin):
@@ -24,7 +32,7 @@ def offer(
     frame = stored.frame
     if all(part.targets is None for part in frame.parts):
         return stored.encoded
-    fitted = fit(frame, knowledge.topology, receiver, via)
+    fitted = fit(frame, knowledge.topology, receiver, via, lossy)
     if isinstance(fitted, Frame):
         return stored.encoded if fitted is frame else encode_frame(fitted)
     return Lack(origin, seq + 1, fitted)
@@ -59,6 +67,10 @@ class Feed:
         if origin in self.cursors:
             self._due[origin] = None
             self._link.pump()
+
+    def wake_all(self) -> None:
+        self._due.update(dict.fromkeys(self.cursors))
+        self._link.pump()
 
     def next_frame(self) -> bytes | None:
         while self._due:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from rreplay.core.frames import Origin
+from rreplay.core.frames import Origin, shard_of
 from rreplay.core.reports import Report
 from rreplay.core.topology import Node, NodeId, Topology, node_id
 from rreplay.errors import UserError
@@ -37,6 +37,8 @@ class Knowledge:
         self.rewritten: set[Origin] = set()  # origins with a new writer, for the owner to clear
         self.forgotten: dict[str, list[str]] = {}  # with the instances that were running then
         self.paused: set[tuple[str, str]] = set()  # who paused whom
+        self.promoted = False  # this site writes, whatever its config says
+        self.holds_back = False  # frames leave this site only once its replicas have them
         self._all_reports: dict[tuple[str, str], Report] = {}
         self._nodes: dict[NodeId, tuple[int, Node]] = {}
         self._facts: dict[str, dict[NodeId, Record]] = {}
@@ -76,6 +78,19 @@ class Knowledge:
 
     def set_paused(self, site: str, paused: bool) -> None:
         self.gossip.put(("pause", self.site, site), paused)
+
+    def set_promoted(self, promoted: bool) -> None:
+        self.gossip.put(("promote", self.site), promoted)
+
+    def released(self, origin: Origin) -> int:
+        """The last frame that may leave this site, while it holds frames back."""
+        site, _, shard = shard_of(origin).partition("/")
+        ours = [report for report in self.reports.values() if report.site == self.site]
+        writer = [report for report in ours if (report.site, report.shard) == (site, shard)]
+        return min((report.replicated.get(origin, 0) for report in writer or ours), default=0)
+
+    def withholds(self, origin: Origin, seq: int, receiver: str) -> bool:
+        return self.holds_back and receiver != self.site and seq > self.released(origin)
 
     def facts(self, name: str) -> list[tuple[Node, bool, Any]]:
         """Each agent's value and whether it is live: the live ones last, and the newest last of those."""
@@ -154,6 +169,9 @@ class Knowledge:
                 self._facts.setdefault(name, {})[agent] = record
             case ("forget", site) if site != self.site:
                 self._set_forgotten(site, msgspec.convert(value, list[str] | None))
+            case ("promote", site) if site == self.site:
+                self.promoted = bool(value)
+                self._reshape()
             case ("pause", site, other):
                 (self.paused.add if value else self.paused.discard)((site, other))
                 self._reshape()

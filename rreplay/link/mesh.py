@@ -9,9 +9,9 @@ from typing import Any
 
 from rreplay.backlog import Backlog
 from rreplay.config import Config
-from rreplay.core.frames import Frame, Origin
+from rreplay.core.frames import Frame, Origin, Position
 from rreplay.core.reports import Report
-from rreplay.core.topology import Node, Topology, node_id
+from rreplay.core.topology import Node, NodeId, Topology, node_id
 from rreplay.errors import UserError
 from rreplay.link.calls import CallError, Calls, Handler
 from rreplay.link.connection import TICK_S, Link
@@ -24,6 +24,7 @@ from rreplay.link.recovery import Recovery
 from rreplay.link.stats import mesh_stats
 
 STATE_FILE = "mesh.state"
+ASK_TIMEOUT_S = 10.0
 
 
 class Mesh:
@@ -35,7 +36,8 @@ class Mesh:
         self._agent = agent_id
         self._instance = secrets.token_hex(8)
         self._network = Network(config, agent_id, self._instance, self._veto, self._link_up, self._link_down)
-        self._knowledge = Knowledge(self._node(), backlog.directory / STATE_FILE)
+        self._knowledge = Knowledge(self._node(config.read_only), backlog.directory / STATE_FILE)
+        self._follow_config()
         self._calls = Calls(config.site, self._network.links)
         self._intake = Intake(backlog, self._knowledge, self._network.links, self._recover)
         self._recovery = Recovery(backlog, self._knowledge, self._intake, self._calls)
@@ -72,7 +74,10 @@ class Mesh:
         """Take new peers, caps, secrets and certificates. On UserError nothing has changed."""
         self._network.reload(config)
         self._config = config
-        self._knowledge.describe_self(self._node())
+        self._follow_config()
+        self._grown.update(self._heads())
+        for feed in self._feeds.values():
+            feed.wake_all()
 
     def set_siblings(self, addresses: Iterable[Address]) -> None:
         self._network.set_siblings(addresses)
@@ -119,6 +124,28 @@ class Mesh:
         nodes = (self.topology.nodes[name] for name in self.topology.routes)
         return [node.agent for node in nodes if node.site == site]
 
+    @property
+    def read_only(self) -> bool:
+        return self._config.read_only and not self._knowledge.promoted
+
+    def is_read_only(self, site: str) -> bool:
+        said = [node.read_only for node in self.topology.nodes.values() if node.site == site]
+        return self.read_only if site == self._config.site else bool(said and said[-1])
+
+    def promote(self) -> None:
+        """Make this site a writer at all its agents, until their config says so itself."""
+        self._knowledge.set_promoted(True)
+
+    def may_send(self, site: str, targets: tuple[str, ...] | None, agent: str | None = None) -> bool:
+        """Whether a call between this agent and that site may carry keys with these targets just now."""
+        topology = self.topology
+        via = [topology.nodes[name].site for name in self._route(site, agent)]
+        return targets is None or topology.may_cross(topology.site, targets, via, site)
+
+    def fetch(self, origin: Origin) -> None:
+        """Ask every reachable agent for the frames after ours."""
+        self._recover(origin)
+
     def lost(self) -> set[tuple[Origin, int]]:
         """Frames that are damaged here and that no agent can give again."""
         return self._recovery.lost.keys() & self._backlog.damaged
@@ -141,14 +168,27 @@ class Mesh:
         self, site: str, name: str, request: Any, agent: str | None = None
     ) -> AsyncGenerator[Any, None]:
         """The replies of that agent, or of the site's nearest. Closing the generator cancels the call."""
+        async with aclosing(self._calls.call(self._route(site, agent), name, request)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def ask(self, site: str, name: str, request: Any, agent: str | None = None) -> Any:
+        """The one reply of a short call."""
+        try:
+            async with (
+                asyncio.timeout(ASK_TIMEOUT_S),
+                aclosing(self.call(site, name, request, agent)) as replies,
+            ):
+                return await anext(replies, None)
+        except TimeoutError:
+            raise CallError(f"site {site} did not answer within {ASK_TIMEOUT_S:g} s") from None
+
+    def _route(self, site: str, agent: str | None) -> tuple[NodeId, ...]:
         agents = self.agents(site)
         if not agents or agent not in (None, *agents):
             whom = f"site {site}" if agent is None else f"agent {agent} of site {site}"
             raise CallError(f"{whom} is not reachable")
-        route = self.topology.routes[node_id(site, agent or agents[0])]
-        async with aclosing(self._calls.call(route, name, request)) as replies:
-            async for reply in replies:
-                yield reply
+        return self.topology.routes[node_id(site, agent or agents[0])]
 
     def stats(self) -> dict[str, Any]:
         return mesh_stats(self._config, self._network, self._knowledge, self._intake, len(self._calls))
@@ -158,7 +198,7 @@ class Mesh:
             await asyncio.sleep(TICK_S)
             grown, self._grown = self._grown, {}
             for link in list(self._feeds):
-                link.beat(grown)
+                self._beat(link, grown)
                 link.check_silence()
             self._knowledge.gossip.flush()
             self._intake.tick()
@@ -172,6 +212,7 @@ class Mesh:
             knowledge.changed.clear()
             if topology is not knowledge.topology:
                 self._network.enforce_vetoes()
+                self._describe_self()
                 knowledge.drop_departed_agents()
                 topology = knowledge.topology
                 knowledge.gossip.review()
@@ -179,6 +220,8 @@ class Mesh:
             knowledge.gossip.flush()
             while knowledge.rewritten:
                 self._intake.choose(knowledge.rewritten.pop())
+            for feed in self._feeds.values() if knowledge.holds_back else ():
+                feed.wake_all()
             for callback in self.on_change:
                 callback()
 
@@ -188,11 +231,30 @@ class Mesh:
                 await asyncio.to_thread(self._knowledge.save, state)
             await asyncio.sleep(TICK_S)
 
-    def _node(self) -> Node:
+    def _follow_config(self) -> None:
+        self._knowledge.holds_back = self._config.ship_after_replicas > 0
+        if self._knowledge.promoted and not self._config.read_only:
+            self._knowledge.set_promoted(False)  # so that a later `read_only = true` counts again
+        self._describe_self()
+
+    def _describe_self(self) -> None:
+        self._knowledge.describe_self(self._node(self.read_only))
+
+    def _heads(self) -> Position:
+        return {origin: self._backlog.last(origin) for origin in self._backlog.origins()}
+
+    def _beat(self, link: Link, have: Position) -> None:
+        if self._knowledge.holds_back and link.site != self._config.site:
+            have = {
+                origin: min(last, self._knowledge.released(origin)) for origin, last in self._heads().items()
+            }
+        link.beat(have)
+
+    def _node(self, read_only: bool) -> Node:
         config = self._config
         peers = {site: peer.direction for site, peer in config.peers.items()}
         links = tuple(sorted(self._network.links))
-        return Node(config.site, self._agent, self._instance, peers, links, config.read_only)
+        return Node(config.site, self._agent, self._instance, peers, links, read_only)
 
     def _other_site(self, site: str) -> str:
         others = (self.sites() | self._knowledge.forgotten.keys()) - {self._config.site}
@@ -214,15 +276,15 @@ class Mesh:
         feed = self._feeds[link] = Feed(link, self._backlog, self._knowledge)
         link.next_frame, link.on_frame, link.on_message = feed.next_frame, self._on_frame, self._on_message
         self._knowledge.welcome_back(link.site)
-        self._knowledge.describe_self(self._node())
+        self._describe_self()
         self._knowledge.gossip.add_link(link)
         self._knowledge.gossip.flush()
-        link.beat({origin: self._backlog.last(origin) for origin in self._backlog.origins()})
+        self._beat(link, self._heads())
 
     def _link_down(self, link: Link) -> None:
         del self._feeds[link]
         self._knowledge.gossip.remove_link(link)
-        self._knowledge.describe_self(self._node())
+        self._describe_self()
         self._intake.remove_link(link)
         self._calls.remove_link(link)
 

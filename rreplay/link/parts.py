@@ -17,8 +17,13 @@ _STUB_CONTENT = b"\xdc\x00\x00"
 _STUB_BODY = b"\x28\xb5\x2f\xfd\x20\x03\x19\x00\x00" + _STUB_CONTENT  # as one raw zstd block
 
 
-def fit(frame: Frame, topology: Topology, receiver: str, via: Sequence[str]) -> Frame | str:
-    """The frame as this site should get it through those sites, or why it cannot: "cut" or "barred"."""
+def fit(
+    frame: Frame, topology: Topology, receiver: str, via: Sequence[str], lossy: bool = False
+) -> Frame | str:
+    """The frame as this site should get it through those sites, or why it cannot: "cut" or "barred".
+
+    `lossy` gives up the parts that were cut, so that the rest of the frame still moves the position.
+    """
     origin_site = site_of(frame.origin)
     parts = []
     for part in frame.parts:
@@ -26,6 +31,10 @@ def fit(frame: Frame, topology: Topology, receiver: str, via: Sequence[str]) -> 
             parts.append(part)
         elif receiver not in topology.carriers(origin_site, part.targets):
             parts.append(Part(part.targets, 0, len(_STUB_CONTENT), _STUB_BODY))
+        elif part.body == _STUB_BODY and lossy:
+            parts.append(
+                msgspec.structs.replace(part, targets=tuple(t for t in part.targets if t != receiver))
+            )
         elif part.body == _STUB_BODY:
             return "cut"
         elif topology.may_cross(origin_site, part.targets, via, receiver):

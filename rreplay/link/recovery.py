@@ -165,14 +165,18 @@ class Recovery:
         origin, seq, skipping = request.origin, request.seq, request.or_later
         topology = self._knowledge.topology
         due = topology.leads_to(topology.site, receiver) or topology.leads_to(site_of(origin), receiver)
-        abandoned = site_of(origin) in self._knowledge.forgotten
-        while due and (answer := offer(self._backlog, self._knowledge, origin, seq, receiver, request.via)):
+        # Asked last of all, for a forgotten site: no agent has the parts that were cut here.
+        lossy = request.or_later and site_of(origin) in self._knowledge.forgotten
+        while due and (
+            answer := offer(self._backlog, self._knowledge, origin, seq, receiver, request.via, lossy)
+        ):
             if isinstance(answer, bytes):
                 yield answer
                 seq, skipping = seq + 1, False
-            elif skipping and (answer.why == "gone" or (answer.why == "cut" and abandoned)):
+            elif skipping and answer.why == "gone":
                 seq = answer.resume
             else:
                 yield answer
                 return
-        yield Lack(origin, MAX_SEQ, "gone")
+        withheld = due and seq <= self._backlog.last(origin)
+        yield Lack(origin, MAX_SEQ, "barred" if withheld else "gone")

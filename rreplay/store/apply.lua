@@ -37,6 +37,13 @@ local function now_ms()
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
+-- A refusal loses nothing if the key already is as the command would have left it.
+local function needless(c)
+  if c[1] == 'del' then return try('exists', c[2]) == 0 end
+  if c[1] ~= '@restore' or #c[3] ~= 1 then return false end
+  return try('dump', c[2]) == c[3][1][4] and try('pexpiretime', c[2]) == tonumber(c[4])
+end
+
 local function fail(command, err)
   broken[id(command[2])] = true
   local inner = type(command[3]) == 'table' and type(command[3][1]) == 'string' and command[1] == '@run'
@@ -313,7 +320,9 @@ local function run_all()
       else
         result = run(command)
       end
-      if type(result) == 'table' and result.err then fail(command, result.err) end
+      if type(result) == 'table' and result.err and (no_database or not needless(command)) then
+        fail(command, result.err)
+      end
     end
     if no_database then db = selected end
   end

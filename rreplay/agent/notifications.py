@@ -1,0 +1,21 @@
+"""`notifications`: a capped local stream with an entry for each remote write."""
+
+from rreplay.agent.feature import Feature
+from rreplay.agent.term import Term
+from rreplay.core.batch import Batch
+from rreplay.core.effects import OWN_PREFIX
+
+_SUFFIX = b":notifications"
+
+
+class Notifications(Feature):
+    async def attend(self, term: Term) -> None:
+        shard = term.tail.shard
+        # A batch can write only to its own shard, which the own key's tag names.
+        stream = (shard.own_key if shard.is_cluster else OWN_PREFIX) + _SUFFIX
+
+        def notify(batch: Batch) -> None:
+            if length := self.context.config.notifications:
+                batch.notify(stream, length)
+
+        term.before_batch.append(notify)
