@@ -4,8 +4,9 @@ A batch runs atomically, so only the order of each key's own commands matters, u
 reads another key.
 """
 
+from collections import Counter
 from collections.abc import Container, Iterable
-from itertools import chain
+from itertools import chain, starmap
 from operator import itemgetter
 
 from rreplay.core.effects import READS_OTHER_KEYS
@@ -13,12 +14,15 @@ from rreplay.core.frames import Command
 
 _SET = frozenset({b"set", b"SET"})
 _OVERWRITES = _SET | {b"del", b"@restore"}
-_INCREMENTS = frozenset({b"incr", b"INCR", b"incrby", b"INCRBY"})
+_INCR = frozenset({b"incr", b"INCR"})
+_INCREMENTS = _INCR | {b"incrby", b"INCRBY"}
+_SIMPLE = _OVERWRITES | _INCR
 _APPENDS = frozenset(s for name in (b"rpush", b"lpush", b"sadd", b"hset") for s in (name, name.upper()))
 _ACROSS_KEYS = READS_OTHER_KEYS | {b"@move", b"@give", b"@publish"}
 _MAX_SUM = 2**53
-_MAX_ARGUMENTS = 4000
-_name, _key, _pair = itemgetter(0), itemgetter(1), itemgetter(1, 2)
+_MSET_ARGUMENTS = 2000
+_SAMPLE = 2000
+_name, _key = itemgetter(0), itemgetter(1)
 
 Placed = tuple[int, Command]
 """A command and its place in the frame."""
@@ -44,19 +48,68 @@ def _fused(first: Command, second: Command) -> Command | None:
 def by_key(placed: Iterable[Placed], keys: Container[bytes] | None = None) -> dict[bytes, list[Placed]]:
     """Each key's commands, as few as have the same effect."""
     grouped: dict[bytes, list[Placed]] = {}
+    _group(placed if keys is None else (entry for entry in placed if entry[1][1] in keys), grouped)
+    return grouped
+
+
+def _group(placed: Iterable[Placed], grouped: dict[bytes, list[Placed]]) -> None:
     for entry in placed:
         command = entry[1]
-        earlier = grouped.get(key := command[1])
+        earlier = grouped.get(command[1])
         if earlier is None:
-            if keys is None or key in keys:
-                grouped[key] = [entry]
+            grouped[command[1]] = [entry]
         elif command[0] in _OVERWRITES and not any(c[0] in _ACROSS_KEYS for _, c in earlier):
             earlier[:] = [entry]
         elif fused := _fused(earlier[-1][1], command):
             earlier[-1] = (earlier[-1][0], fused)
         else:
             earlier.append(entry)
-    return grouped
+
+
+def can_fold(commands: list[Command]) -> bool:
+    return _ACROSS_KEYS.isdisjoint(map(_name, commands))
+
+
+class Fold:
+    """Takes any number of commands, and keeps only what they add up to.
+
+    Keys that are only overwritten, or only counted, never meet a line of Python each.
+    """
+
+    def __init__(self) -> None:
+        self._overwrites: dict[bytes, Command] = {}
+        self._counts: Counter[bytes] = Counter()
+        self._others: dict[bytes, list[Placed]] = {}
+
+    def __len__(self) -> int:
+        return len(self._overwrites) + len(self._counts) + sum(map(len, self._others.values()))
+
+    def add(self, commands: list[Command]) -> None:
+        overwrites = {c[1]: c for c in commands if c[0] in _OVERWRITES}
+        counted = [c[1] for c in commands if c[0] in _INCR]
+        mixed = {c[1] for c in commands if c[0] not in _SIMPLE}
+        mixed |= overwrites.keys() & counted
+        mixed |= self._counts.keys() & overwrites.keys()
+        mixed |= self._overwrites.keys() & counted
+        if self._others:
+            mixed |= self._others.keys() & chain(overwrites, counted)
+        if mixed:
+            earlier = [self._overwrites.pop(key) for key in self._overwrites.keys() & mixed]
+            earlier += [_sum(key, self._counts.pop(key)) for key in self._counts.keys() & mixed]
+            _group(enumerate(earlier + [c for c in commands if c[1] in mixed]), self._others)
+            overwrites = {key: c for key, c in overwrites.items() if key not in mixed}
+            counted = [key for key in counted if key not in mixed]
+        self._overwrites |= overwrites
+        self._counts.update(counted)
+
+    def commands(self) -> list[Command]:
+        """An overwrite is always the first of its key's commands."""
+        others = (command for placed in self._others.values() for _, command in placed)
+        return [*self._overwrites.values(), *starmap(_sum, self._counts.items()), *others]
+
+
+def _sum(key: bytes, count: int) -> Command:
+    return [b"incrby", key, b"%d" % count]
 
 
 def coalesce(commands: list[Command], one_slot_only: bool) -> list[Command]:
@@ -64,20 +117,32 @@ def coalesce(commands: list[Command], one_slot_only: bool) -> list[Command]:
     names = set(map(_name, commands))
     if len(commands) < 8 or not names.isdisjoint(_ACROSS_KEYS):
         return commands
-    if names <= _SET and not one_slot_only and max(map(len, commands)) == 3:
-        return _msets(dict(map(_pair, commands)).items())
-    repeats = len(commands) - len(set(map(_key, commands)))
-    if repeats * 4 > len(commands):
-        commands = [command for placed in by_key(enumerate(commands)).values() for _, command in placed]
-    elif repeats:
+    if repeats_much(commands):
+        commands = _folded(commands)
+    elif names <= _SET and not one_slot_only and len(flat := list(chain(*commands))) == 3 * len(commands):
+        del flat[::3]
+        return _msets(flat)
+    elif names.isdisjoint(_SET) or len(set(map(_key, commands))) < len(commands):
         return commands
-    if one_slot_only or names.isdisjoint(_SET):
-        return commands
-    # Each SET is now the first command on its key, so they can all go first.
-    sets = [(c[1], c[2]) for c in commands if c[0] in _SET and len(c) == 3]
-    return _msets(sets) + [c for c in commands if c[0] not in _SET or len(c) != 3]
+    return commands if one_slot_only else _fused_sets(commands)
 
 
-def _msets(pairs: Iterable[tuple[bytes, bytes]]) -> list[Command]:
-    flat = list(chain.from_iterable(pairs))
-    return [[b"mset", *flat[at : at + _MAX_ARGUMENTS]] for at in range(0, len(flat), _MAX_ARGUMENTS)]
+def repeats_much(commands: list[Command]) -> bool:
+    sample = commands[:_SAMPLE]
+    return len(set(map(_key, sample))) * 4 < len(sample) * 3
+
+
+def _folded(commands: list[Command]) -> list[Command]:
+    fold = Fold()
+    fold.add(commands)
+    return fold.commands()
+
+
+def _fused_sets(commands: list[Command]) -> list[Command]:
+    """Each SET must be the first command on its key, so that they can all go first."""
+    flat = [part for c in commands if c[0] in _SET and len(c) == 3 for part in (c[1], c[2])]
+    return _msets(flat) + [c for c in commands if c[0] not in _SET or len(c) != 3] if flat else commands
+
+
+def _msets(flat: list[bytes]) -> list[Command]:
+    return [[b"mset", *flat[at : at + _MSET_ARGUMENTS]] for at in range(0, len(flat), _MSET_ARGUMENTS)]

@@ -127,7 +127,7 @@ class Contests:
         rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US + size * _REST_PER_KILOBYTE_US // 1024
         backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << history.failures) if history.failures else 0
         history.rested_us = now_us + (1 if step.probe else max(rest_us, backoff_us))
-        if step is SETTLED or step.waiting:
+        if step is SETTLED or step.waiting or (step.note and step.note[0] in (b"@census", b"@snap")):
             self.unanswered.pop((db, key), None)
         if step is SETTLED:
             del self.unsettled[db, key]

@@ -133,6 +133,8 @@ class History:
         for rival in rivals.values():
             if write.concurrent(rival):
                 loser, winner = sorted((write, rival), key=by_order)
+                if _is_shut_out(winner, loser):
+                    conflicts.append(Conflict(self.db, self.key, "lost", winner, loser))
                 overrides = winner.kind in WHOLE or (winner.kind is Kind.ASSIGN and loser.kind not in WHOLE)
                 if overrides or _clash_of_types(loser, winner):
                     conflicts.append(Conflict(self.db, self.key, "lost", loser, winner))
@@ -205,6 +207,15 @@ class History:
 def brings_element(write: Write) -> bool:
     """Whether it adds an element to a list, but runs only where the list is in step."""
     return write.name == b"@give" or (write.name == b"@ltake" and write.command[2][0].lower() == b"lset")
+
+
+def _is_shut_out(later: Write, earlier: Write) -> bool:
+    """Whether the later write cannot run on the string that the earlier one sets."""
+    if earlier.name != b"set":
+        return False
+    if later.name in (b"incr", b"incrby"):
+        return not earlier.command[2].removeprefix(b"-").isdigit()
+    return later.effect.family in ("hash", "set", "zset", "list", "stream")
 
 
 def _clash_of_types(a: Write, b: Write) -> bool:

@@ -51,12 +51,10 @@ def _holds(history: History, right: Canonical, moment: Moment) -> bool:
 
 def _is_asked(history: History, right: Canonical, moment: Moment) -> bool:
     snapshot = right.start if right.start and right.start.kind is Kind.SNAPSHOT else None
-    overwrite = right.start if right.start and right.start.kind is not Kind.DERIVE else None
     return any(
         write.command[0] == b"@want"
         and not moment.is_own(write)
         and not (snapshot and snapshot.covers(write))
-        and not (overwrite and not snapshot and not write.covers(overwrite))
         for write in history.writes
     )
 
@@ -77,7 +75,11 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
         history.lacking = True
 
     if history.lacking or _identity(start) != _identity(ran_start):
-        return _replay(history, right, moment) if replayable else _ask(history, moment)
+        # A command that this server refuses would be refused again, but a snapshot may cover it.
+        fresh = not history.failures or (
+            start and start.kind is Kind.SNAPSHOT and not _has_failed(history, start)
+        )
+        return _replay(history, right, moment) if replayable and fresh else _ask(history, moment)
 
     queue = queues.is_queue(right)
     if queue and unsure:
@@ -92,6 +94,10 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
         history.astray = history.owes_census = False
         history.owed = []
     return step
+
+
+def _has_failed(history: History, snapshot: Write) -> bool:
+    return any(write.order == snapshot.order for write in history.ran)
 
 
 def _may_be_displaced(start: Write, history: History) -> bool:
@@ -193,5 +199,7 @@ def _ask(history: History, moment: Moment) -> Step:
         return Step(note=[b"@want", history.key])
     if not last.within(moment.stable):
         return WAITING
+    if history.failures:
+        return Step(note=[b"@want", history.key])
     history.lacking = False
     return Step(note=[b"@snap", history.key])

@@ -113,7 +113,9 @@ def _conform(
     else:
         history.astray, history.owed, history.unchecked = False, [], True
         step = Step()
-    history.owes_census = history.owes_census or incomplete
+    # Sites that are all owed elements would only talk over the one that has them.
+    can_help = not history.owed or any(moment.is_own(w) and brings_element(w) for w in right.rest)
+    history.owes_census = (history.owes_census or incomplete) and can_help
     history.in_step = not (disputed or history.astray or history.owes_census or history.owed)
     return step
 

@@ -1,0 +1,56 @@
+"""A large batch of ordinary commands as MULTI, which costs Redis a third less than the script does.
+
+The markers are the same, and WATCH stands in for the script's check of the lease.
+"""
+
+from operator import itemgetter
+
+from rreplay.core.frames import Command, Run
+from rreplay.store.connection import Argument, Connection, RedisError
+
+_WORTH_COMMANDS = 200
+_name = itemgetter(0)
+
+
+def suits(runs: list[Run]) -> bool:
+    names = {name for _, commands in runs for name in set(map(_name, commands))}
+    # Fused SETs come first.
+    size = sum(len(commands) + len(commands[0]) // 2 for _, commands in runs if commands)
+    return size >= _WORTH_COMMANDS and not any(name[:1] == b"@" for name in names)
+
+
+async def run_transaction(
+    connection: Connection,
+    own_key: bytes,
+    previous: bytes,
+    seal: bytes,
+    runs: list[Run],
+    closing: tuple[Argument, ...],
+) -> tuple[bytes, list[tuple[int, Command]]] | None:
+    """The closing script's reply, and a note for each command that failed. None if nothing ran."""
+    # A SELECT that failed inside would send its commands to the wrong database.
+    selects: list[tuple[Argument, ...]] = [("SELECT", to) for db, _ in runs if db for to in (db, 0)]
+    *checks, last = await connection.pipeline([*selects, ("WATCH", own_key), ("HGET", own_key, "end")])
+    if last != previous or RedisError in map(type, checks):
+        await connection.pipeline([("UNWATCH",)])
+        return None
+    queued: list[Command] = [[b"hset", own_key, b"seal", seal]]
+    for db, commands in runs:
+        queued += [[b"select", db], *commands, [b"select", 0]] if db else commands
+    connection.send_unread([[b"MULTI"], *queued, list(closing)])
+    [replies] = await connection.pipeline([("EXEC",)])
+    if not isinstance(replies, list):
+        return None
+    if isinstance(replies[-1], RedisError):
+        raise ConnectionError(f"a batch ran, but its closing marker failed: {replies[-1]}")
+    return replies[-1], _failures(queued, replies) if RedisError in map(type, replies) else []
+
+
+def _failures(queued: list[Command], replies: list[object]) -> list[tuple[int, Command]]:
+    db, notes = 0, []
+    for command, reply in zip(queued, replies, strict=False):
+        if command[0] == b"select":
+            db = command[1]
+        elif isinstance(reply, RedisError):
+            notes.append((db, [b"@failed", command[1], command[0].lower(), str(reply).encode()]))
+    return notes
