@@ -7,14 +7,7 @@ COMMANDS = (
     *("psync", "replconf", "info", "time", "ping", "select", "command", "client|setname", "config|get"),
     *("eval", "evalsha", "psubscribe", "ssubscribe", "spublish"),
 )
-CLUSTER_COMMANDS = (
-    "asking",
-    "cluster|nodes",
-    "cluster|info",
-    "cluster|myid",
-    "cluster|countkeysinslot",
-    "cluster|getkeysinslot",
-)
+CLUSTER_COMMANDS = ("asking", "cluster|nodes", "cluster|myid")
 DATA_SAMPLES = ("set", "del", "hset", "hget", "restore", "dump", "scan", "pexpireat", "rpush", "xadd")
 """Enough of the data commands to tell whether a user has their categories."""
 

@@ -142,6 +142,7 @@ def check_disk(config: Config, free: int, used: int, sites: int) -> Finding:
 
 
 def check_peers(config: Config, peers: Mapping[str, Mapping[str, Any]]) -> Iterator[Finding]:
+    fix: str | None
     for site in sorted(config.peers.keys() - peers.keys()):
         yield Finding(
             "peer", site, "warning", "never linked", "start its agent, or remove it from the config"

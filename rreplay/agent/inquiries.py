@@ -101,7 +101,7 @@ class Inquiries(Feature):
                 offset = int((await term.tail.shard.connection.info("replication"))["master_repl_offset"])
                 while self.terms.get(shard) is term and term.tail.capture.safe_offset < offset:
                     await asyncio.sleep(_POLL_S)
-                if self.terms.get(shard) is term and term.phase == "live":
+                if self.terms.get(shard) is term and term.synced and term.phase == "live":
                     own = term.tail.origin
                     yield term.master.slots, term.merger.applied | {own: self.context.backlog.last(own)}
 
@@ -148,7 +148,7 @@ class Inquiries(Feature):
             size = await connection.call("MEMORY", "USAGE", key)
             payload = await connection.call("DUMP", key) if size and size <= _MAX_DIGEST_BYTES else None
         return {
-            "shard": master.shard,
+            "master": str(master.node),
             "type": kind.decode(),
             "memory_bytes": size,
             "deadline_ms": deadline if deadline >= 0 else None,

@@ -124,8 +124,7 @@ class Monitor(Feature):
 
     def _stalls(self, report: dict[str, Any]) -> Iterator[str]:
         """What keeps writes from flowing."""
-        if not report["shards"]:
-            yield "Redis has not answered yet; see that it runs, and the agent's log"
+        yield from self._fleet.problems()
         for shard in report["shards"]:
             yield from _shard_stalls(shard)
         reporting = site_positions(self.context.mesh.reports().values())

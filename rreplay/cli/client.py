@@ -8,6 +8,7 @@ import msgspec
 
 from rreplay.agent.control_socket import NAME, VERSION, short_path, unpacker
 from rreplay.config import Config
+from rreplay.config.model import Location
 from rreplay.errors import UserError
 
 _CONNECT_TIMEOUT_S = 5.0
@@ -18,7 +19,9 @@ class AgentDown(UserError):
     pass
 
 
-def ask(config: Config, name: str, request: Any = None, timeout: float | None = None) -> Iterator[Any]:
+def ask(
+    config: Config | Location, name: str, request: Any = None, timeout: float | None = None
+) -> Iterator[Any]:
     """The replies of the agent's command `name`. `timeout` bounds the silence before each."""
     with _connect(config) as connection:
         replies = unpacker()
@@ -40,12 +43,12 @@ def ask(config: Config, name: str, request: Any = None, timeout: float | None = 
     raise AgentDown(f"the agent of site {config.site} stopped before it had answered; see its log")
 
 
-def ask_one(config: Config, name: str, request: Any = None, timeout: float | None = 30.0) -> Any:
+def ask_one(config: Config | Location, name: str, request: Any = None, timeout: float | None = 30.0) -> Any:
     [reply] = ask(config, name, request, timeout)
     return reply
 
 
-def _connect(config: Config) -> socket.socket:
+def _connect(config: Config | Location) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_CONNECT_TIMEOUT_S)
     try:
@@ -64,5 +67,5 @@ def _connect(config: Config) -> socket.socket:
     return connection
 
 
-def _frozen(config: Config) -> UserError:
+def _frozen(config: Config | Location) -> UserError:
     return UserError(f"the agent of site {config.site} does not answer; see whether its process is stopped")

@@ -1,3 +1,4 @@
+import time
 from typing import Annotated
 
 import typer
@@ -7,6 +8,7 @@ from rreplay.cli.output import print_json, say
 from rreplay.errors import UserError
 
 _GRACE_S = 10.0
+_START_S = 5.0  # a script may call this straight after it has started the agent
 
 
 def wait(
@@ -16,11 +18,19 @@ def wait(
     json: JsonOption = False,
 ) -> None:
     """Return once everything written here so far is applied at another site."""
-    from rreplay.cli.client import ask_one
+    from rreplay.cli.client import AgentDown, ask_one
     from rreplay.config import load_config
 
     timeout_s = seconds(timeout, "--timeout")
-    result = ask_one(load_config(config), "wait", {"site": to, "timeout_s": timeout_s}, timeout_s + _GRACE_S)
+    settings, began, result = load_config(config), time.monotonic(), None
+    while result is None:
+        left_s = began + timeout_s - time.monotonic()
+        try:
+            result = ask_one(settings, "wait", {"site": to, "timeout_s": left_s}, max(0, left_s) + _GRACE_S)
+        except AgentDown:
+            if time.monotonic() - began > min(timeout_s, _START_S):
+                raise
+            time.sleep(0.1)
     if json:
         print_json(result)
     if not result["arrived"]:

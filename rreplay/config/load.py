@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rreplay.config.model import Config, Filter, Peer, Redis, RedisTls, Route, Tls
+from rreplay.config.model import Config, Filter, Location, Peer, Redis, RedisTls, Route, Tls
 from rreplay.config.schema import SCHEMA, overlay_environment, parse
 from rreplay.errors import UserError
 
@@ -25,6 +25,18 @@ def load_config(path: Path) -> Config:
         raise UserError(f'{path} is not valid TOML: {error}; write lines like site = "eu"') from None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def load_location(path: Path) -> Location | None:
+    """Where the file says that its agent is, however wrong the rest. None if it does not say so outright."""
+    path = path.absolute()
+    try:
+        document = tomllib.loads(_read(path, "the config"))
+        settings = parse({name: document[name] for name in ("site", "data_dir") if name in document}, SCHEMA)
+        overlay_environment(settings, os.environ)
+        return Location(path, settings["site"], path.parent / settings["data_dir"])
+    except (UserError, tomllib.TOMLDecodeError, KeyError):
+        return None
 
 
 def _read(path: Path, what: str) -> str:

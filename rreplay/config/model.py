@@ -62,6 +62,14 @@ class Peer(_Settings, frozen=True, kw_only=True):
     bandwidth: int | None = None
 
 
+class Location(_Settings, frozen=True):
+    """As much of a config as it takes to reach its agent."""
+
+    path: Path
+    site: str
+    data_dir: Path
+
+
 class Config(_Settings, frozen=True, kw_only=True):
     path: Path
     site: str
