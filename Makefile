@@ -8,6 +8,7 @@ demo: server
 	"$(BIN)/rreplay" demo $(ARGS)
 
 test: lint server
+	@sh scripts/ensure-prometheus.sh "$(CURDIR)/.venv"
 	"$(BIN)/pytest" -n 2 $(ARGS)
 
 lint: .venv/installed
