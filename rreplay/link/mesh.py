@@ -290,7 +290,6 @@ class Mesh:
 
     def _on_frame(self, link: Link, data: bytearray) -> None:
         frame = self._intake.open(data)
-        data.clear()  # a large frame is about to be encoded again
         self._feeds[link].skip(frame)
         self._intake.receive(link, frame)
 

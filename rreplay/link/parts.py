@@ -30,7 +30,7 @@ def fit(
         if part.targets is None:
             parts.append(part)
         elif receiver not in topology.carriers(origin_site, part.targets):
-            parts.append(Part(part.targets, 0, len(_STUB_CONTENT), _STUB_BODY))
+            parts.append(Part(part.targets, 0, len(_STUB_CONTENT), memoryview(_STUB_BODY)))
         elif part.body == _STUB_BODY and lossy:
             parts.append(
                 msgspec.structs.replace(part, targets=tuple(t for t in part.targets if t != receiver))
