@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from rreplay.agent.context import Context, wall_us
@@ -15,6 +15,7 @@ from rreplay.core.frames import Position, site_of
 from rreplay.core.merger import Merger
 from rreplay.core.reports import Report
 from rreplay.core.stability import Stability
+from rreplay.core.writes import Key
 from rreplay.store.connection import RedisError
 from rreplay.store.shard import eviction_policy
 from rreplay.store.topology import Master
@@ -25,7 +26,7 @@ _RETRY_S = 0.2
 _CHECKPOINT_BYTES = 4096  # an idle shard's stream grows too, and the smallest backlog is 16 KB
 _SPILL_AFTER_US = 5_000_000
 _SPILL_COMMANDS = 3000
-_PASSING = ("OOM", "NOREPLICAS", "MISCONF", "BUSY", "LOADING", "CLUSTERDOWN")
+_PASSING = ("OOM", "NOREPLICAS", "MISCONF", "BUSY", "LOADING", "CLUSTERDOWN", "NOPERM")
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,22 @@ class Term:
         self._jobs.append((build, done))
         self.wake()
         await done
+
+    async def snapshot(self, keys: Collection[Key]) -> None:
+        """Ship these keys as they are here; one that is missing is shipped as a delete."""
+        flushes = self.flushes  # a flush that gets in first must not reach the other sites
+
+        def build() -> Batch:
+            batch = Batch()
+            for db, key in keys if self.flushes == flushes else ():
+                if self.merger.contests.get(db, key):
+                    self.merger.snapshot(db, [key])
+                else:
+                    batch.notes.add(db, [b"@snap", key])
+            return batch
+
+        if keys:
+            await self.submit(build)
 
     def jump(self, applied: Position) -> None:
         """Redis now holds exactly these frames. For a submitted job to call."""

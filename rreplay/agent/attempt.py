@@ -1,0 +1,369 @@
+"""One attempt to bring a frozen shard in line with its donors. A failed one can be run again from the start.
+
+Mostly the shard takes the donors' images and their position. Then the keys that its own clients wrote
+meanwhile are fetched again, since no image has those writes. If only Redis's backlog overflowed, it
+keeps its position and ships what differs; the other sites replay their later writes on that.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing, closing
+from functools import partial
+
+from rreplay.agent import diagnosis
+from rreplay.agent.context import Context, wall_us
+from rreplay.agent.copying import Copy, touched
+from rreplay.agent.diagnosis import GAP, JOIN, NEW, REFILL, RESUME
+from rreplay.agent.images import POLL_S, Images
+from rreplay.agent.source import Progress, Source
+from rreplay.agent.term import Term
+from rreplay.backlog.index import OVERWROTE, RENEWED, KeyIndex
+from rreplay.backlog.tables import KeyTable
+from rreplay.core.batch import Batch
+from rreplay.core.effects import NO_KEY
+from rreplay.core.frames import Position, shard_of, site_of
+from rreplay.link.calls import CallError
+from rreplay.repair import standing
+from rreplay.repair.install import function_command
+from rreplay.repair.pace import Pace, RateLimit
+from rreplay.repair.scope import Scope
+from rreplay.repair.verdicts import Terms
+from rreplay.store.connection import parse_info
+from rreplay.store.shard import key_counts
+
+MASS_DELETE_KEYS = 1000
+MASS_DELETE_SHARE = 0.1
+
+_FRAMES_WAIT_S = 10.0
+_FRAMES_AHEAD = 8  # of the other sites, while shipping
+_MOST_FETCHES = 5000
+_REASONS = {JOIN: "first-contact", GAP: "gap"}
+
+
+class Attempt:
+    def __init__(
+        self, context: Context, term: Term, images: Images, index: KeyIndex, progress: Progress
+    ) -> None:
+        self.kind = term.tail.facts[diagnosis.RECOVERY]
+        self.stack = AsyncExitStack()
+        self._context, self._term, self._images, self._index = context, term, images, index
+        self.to_fetch, self.inferred_deletes = self._table(), self._table()
+        self.awaits_confirmation = False
+        self._progress, self._pace, self._flushes = progress, Pace(), term.flushes
+        self._now_ms = wall_us() // 1000
+        self._start: Position = {}
+        self._libraries: set[bytes] = set()  # their source
+        self._key_count = 0
+
+    def _table(self) -> KeyTable:
+        return self.stack.enter_context(closing(KeyTable(self._context.config.data_dir)))
+
+    async def run(self, plan: standing.Plan) -> None:
+        term, progress = self._term, self._progress
+        await term.submit()
+        await term.submit()
+        self._start = dict(term.merger.applied)
+        progress.step, progress.donors = "waiting for images", sorted({r.site for r, _ in plan.donors})
+        copies = [Copy(self._context, term, s, self._table, progress) for s in await self._open(plan)]
+        progress.total_bytes = sum(copy.source.header.size for copy in copies)
+        progress.step, progress.started = "comparing", time.monotonic()
+        await self._list_own_keys(copies)
+        intact = self.kind == RESUME and await self._is_intact(copies)
+        if intact and all(self._index.in_rings(self._start, c.source.header.reach) for c in copies):
+            await self._jump(self._start)
+            for copy in copies:
+                await self._find_changes(copy)
+        else:
+            progress.step = "copying"
+            for copy in copies:
+                await self._prepare(copy)
+                await copy.run(self._now_ms)
+            await self._adopt_position(copies)
+        progress.step, term.phase = "shipping", standing.SHARING if self.kind == JOIN else term.phase
+        term.publish()
+        await self._ship_all(copies)
+
+    async def stand_alone(self) -> None:
+        """With no donor, the data here is the truth, and this shard's old frames must not run again."""
+        backlog, own = self._context.backlog, shard_of(self._term.tail.origin)
+        if self.kind in (RESUME, REFILL):
+            ran = {origin: backlog.last(origin) for origin in backlog.origins() if shard_of(origin) == own}
+            await self._jump(self._term.merger.applied | ran)
+
+    def _hears_us(self, site: str, origin_site: str | None = None) -> bool:
+        mesh, sender = self._context.mesh, origin_site or self._context.config.site
+        return mesh.topology.leads_to(sender, site) and not mesh.is_read_only(sender)
+
+    def _wanted(self) -> Position:
+        """What a donor should have applied before its image is taken."""
+        context, merger, own = self._context, self._term.merger, shard_of(self._term.tail.origin)
+        if self.kind == GAP:
+            return {o: context.backlog.first(o) - 1 for o, why in merger.blocked.items() if why == "gap"}
+        if self.kind == JOIN:
+            reports = context.mesh.reports().values()
+            return {
+                r.origin: r.seq
+                for r in reports
+                if r.phase in standing.MEMBERS and context.mesh.reachable(r.site)
+            }
+        return self._start | {
+            o: context.backlog.last(o) for o in context.backlog.origins() if shard_of(o) == own
+        }
+
+    async def _open(self, plan: standing.Plan) -> list[Source]:
+        context, wanted, sources = self._context, self._wanted(), []
+        sites = list(dict.fromkeys(report.site for report, _ in plan.donors))
+        for report, slots in plan.donors:
+            earlier = tuple(sites[: sites.index(report.site)]) if context.rules.tables else ()
+            scope = Scope(slots, context.rules, (context.config.site, report.site), earlier)
+            after = {o: seq for o, seq in wanted.items() if self._hears_us(report.site, site_of(o))}
+            purpose = f"sync {self._term.master.shard}"
+            source = await Source.open(context.mesh, report, scope, after=after, purpose=purpose, copies=True)
+            self.stack.push_async_callback(source.close)
+            sources.append(source)
+        reached = _furthest(sources)
+        if self.kind == GAP and all(reached.get(o, 0) < seq for o, seq in wanted.items()):
+            raise CallError("no reachable site has applied the frames that are missing here")
+        return sources
+
+    async def _list_own_keys(self, copies: list[Copy]) -> None:
+        term = self._term
+        info, functions = await term.tail.shard.connection.pipeline(
+            [("INFO", "keyspace"), ("FUNCTION", "LIST")]
+        )
+        self._key_count = sum(key_counts(parse_info(info)).values())
+        if self._key_count <= 1 and not functions:  # the agent's own
+            return
+        with closing(await self._images.take(term)) as image:
+            for copy in copies:
+                for db, rows in image.fingerprints(copy.source.scope, self._now_ms, self._libraries):
+                    copy.here.add([(db, key, value, 0) for key, value in rows])
+                    await self._pace.rest()
+
+    async def _is_intact(self, copies: list[Copy]) -> bool:
+        """Whether Redis still has every write of this shard's frames. If so, they count as applied."""
+        backlog, origin = self._context.backlog, self._term.tail.origin
+        sealed_at = int(self._term.tail.facts[diagnosis.BROKE_AT])
+        heads = _furthest([copy.source for copy in copies], reach=True)
+        await self._await_frames(heads)
+        ran: Position = {}
+        for other in {*heads, *backlog.origins()} - {origin}:
+            last, applied = max(backlog.last(other), heads.get(other, 0)), self._start.get(other, 0)
+            if shard_of(other) == shard_of(origin) and last > applied:
+                frame = backlog.get(other, last)
+                # The frames of one seal count up from its timestamp.
+                if frame is None or frame.timestamp > sealed_at + last - applied:
+                    return False
+                ran[other] = last
+        self._start |= ran
+        return bool(sealed_at)
+
+    async def _await_frames(self, heads: Position) -> None:
+        """For as long as they keep coming."""
+        backlog, deadline, lasts = self._context.backlog, 0.0, None
+        while missing := [
+            backlog.last(o) for o, seq in heads.items() if seq > max(backlog.last(o), self._start.get(o, 0))
+        ]:
+            if missing != lasts:
+                deadline, lasts = time.monotonic() + _FRAMES_WAIT_S, missing
+            if time.monotonic() > deadline:
+                return
+            await asyncio.sleep(POLL_S)
+
+    async def _fill(self, table: KeyTable, scope: Scope, after: Position, until: Position) -> None:
+        for rows in self._index.between(after, until):
+            table.add(scope.rows(rows))
+            await self._pace.rest()
+
+    async def _prepare(self, copy: Copy) -> None:
+        source, kind, start, origin = copy.source, self.kind, self._start, self._term.tail.origin
+        position, heard = source.header.position, self._hears_us(source.report.site)
+        # What a donor never gets is no reason to doubt its copy.
+        base = position if heard or kind == GAP else position | {origin: start.get(origin, 0)}
+        ran = {origin: start.get(origin, 0)} if kind == REFILL else start
+        await self._fill(copy.mine, source.scope, base, ran)
+        copy.own_seq = max(start.get(origin, 0), base.get(origin, 0))
+        known = True
+        if kind == GAP or (copy.here and (kind != JOIN or any(site_of(o) != site_of(origin) for o in start))):
+            known = await source.written_since({} if kind in (REFILL, NEW) else start, copy.theirs)
+        backlog = self._context.backlog
+        lost = any(
+            backlog.first(o) > position.get(o, 0) + 1 for o, seq in start.items() if seq > position.get(o, 0)
+        )
+        unknown_writes = kind != REFILL or not self._term.flushes
+        copy.terms = Terms(
+            unknown_writes, kind in (JOIN, NEW, REFILL), kind == GAP, lost or not heard, not known
+        )
+        copy.reason = _REASONS.get(kind, "recovery")
+
+    async def _jump(self, position: Position, before: Callable[[], None] = lambda: None) -> None:
+        term, origin = self._term, self._term.tail.origin
+
+        def build() -> Batch:
+            before()
+            if term.flushes == self._flushes:
+                term.jump(position | {origin: term.merger.applied.get(origin, 0)})
+            return Batch()
+
+        await term.submit(build)
+        if term.flushes != self._flushes:
+            raise CallError("Redis was flushed again")
+
+    async def _adopt_position(self, copies: list[Copy]) -> None:
+        context, origin, reached = (
+            self._context,
+            self._term.tail.origin,
+            _furthest([c.source for c in copies]),
+        )
+        final = {
+            o: max(self._start.get(o, 0), reached.get(o, 0)) for o in {*self._start, *reached} - {origin}
+        }
+        for copy in copies:
+            header, scope = copy.source.header, copy.source.scope
+            context.clock.observe(header.timestamp_us, wall_us())
+            # Frames that count as applied from now on, but whose writes neither copy has.
+            had = {} if self.kind == REFILL else self._start
+            after = {o: max(header.position.get(o, 0), had.get(o, 0)) for o in final}
+            until = {o: seq for o, seq in final.items() if seq > after[o] and not _is_sibling(o, copy.source)}
+            await self._await_frames(until)
+            await self._fill(self.to_fetch, scope, after, until)
+
+        def hear() -> None:
+            for copy in copies:
+                copy.hear_own_writes()
+
+        await self._jump(final, hear)
+        for copy in copies:
+            await self._sort_own_writes(copy)
+
+    async def _sort_own_writes(self, copy: Copy) -> None:
+        """The merge rule never saw these beside the donor's writes, so one site's copy settles them."""
+        heard = self._hears_us(copy.source.report.site)
+        for db, keys in copy.mine.pages():
+            shipped, raced = copy.to_ship.find(db, keys), copy.raced.find(db, keys)
+            keys = [key for key in keys if key != NO_KEY and key not in shipped]
+            if self.kind == GAP:
+                theirs = touched(copy.theirs, db, keys)
+                keys = [key for key in keys if theirs(key) or key in raced]
+            if copy.terms.crosses_gap and copy.terms.final:
+                copy.to_ship.add([(db, key, 0, 0) for key in keys if key not in raced])
+                keys = list(raced)
+            self.to_fetch.add([(db, key, 0, 0) for key in keys if heard])
+            await self._pace.rest()
+
+    async def _find_changes(self, copy: Copy) -> None:
+        source, origin, merger = copy.source, self._term.tail.origin, self._term.merger
+        reach = {o: seq for o, seq in source.header.reach.items() if o != origin}
+        await self._fill(copy.theirs, source.scope, self._start, reach)
+        copy.own_seq = source.header.position.get(origin, 0)
+        info = await self._term.tail.shard.connection.info("stats")
+        evicts = merger.server.eviction != "noeviction" and int(info["evicted_keys"]) > 0
+        async with aclosing(source.fingerprints(self._now_ms)) as pages:
+            async for db, rows in pages:
+                copy.hear_own_writes()
+                keys = [key for key, _ in rows]
+                here, mine, theirs = (
+                    copy.here.find(db, keys),
+                    touched(copy.mine, db, keys),
+                    touched(copy.theirs, db, keys),
+                )
+                copy.here.remove(db, here)
+                changed, deleted = [], []
+                for key, value in rows:
+                    touch = theirs(key)
+                    if touch and touch[1] & OVERWROTE:
+                        continue  # no snapshot from before that write would count
+                    if key in here:
+                        # Equal copies may come from different writes, as when each site added 1.
+                        changed += [key] if touch or here[key][0] != value else []
+                    elif touch and (evicts or touch[1] & RENEWED):
+                        self.to_fetch.add([(db, key, 0, 0)])
+                    elif touch or mine(key):
+                        changed.append(key)
+                    elif not evicts:
+                        deleted.append(key)
+                copy.to_ship.add([(db, key, 0, 0) for key in changed])
+                self.inferred_deletes.add([(db, key, 0, 0) for key in deleted])
+        for db, keys in copy.here.pages():
+            overwritten = {key for key, touch in copy.theirs.find(db, keys).items() if touch[1] & OVERWROTE}
+            copy.to_ship.add([(db, key, 0, 0) for key in keys if key not in overwritten])
+            await self._pace.rest()
+
+    async def _ship_all(self, copies: list[Copy]) -> None:
+        deletes = len(self.inferred_deletes)
+        self.awaits_confirmation = deletes > max(
+            MASS_DELETE_KEYS, MASS_DELETE_SHARE * (self._key_count + deletes)
+        )
+        for table in [
+            *(copy.to_ship for copy in copies),
+            *([] if self.awaits_confirmation else [self.inferred_deletes]),
+        ]:
+            await ship(self._context, self._term, table, self._progress)
+        known = set[bytes]().union(*(copy.libraries for copy in copies))
+        if self.kind == JOIN and (
+            own := [c for c in map(function_command, self._libraries) if c[1] not in known]
+        ):
+            batch = Batch()
+            batch.notes.extend_run(0, own)
+            await self._term.submit(lambda: batch)
+
+
+async def ship(context: Context, term: Term, table: KeyTable, progress: Progress) -> None:
+    """No faster than the reachable sites apply it, or it would push itself out of the ring."""
+    mesh, origin, flushes, limit = context.mesh, term.tail.origin, term.flushes, RateLimit()
+
+    def lag() -> int:
+        sites = {
+            site
+            for site in mesh.sites()
+            if mesh.reachable(site) and mesh.topology.leads_to(site_of(origin), site)
+        }
+        reports = [r for r in mesh.reports().values() if r.site in sites and r.phase == standing.LIVE]
+        return term.merger.applied.get(origin, 0) - min(
+            (r.applied.get(origin, 0) for r in reports), default=2**63
+        )
+
+    def written() -> int:
+        return context.backlog.offset_after(origin, context.backlog.last(origin))
+
+    for db, keys in table.pages():
+        if term.flushes != flushes:
+            raise CallError("Redis was flushed again")
+        before = written()
+        await term.snapshot([(db, key) for key in keys])
+        progress.keys_shipped += len(keys)
+        await limit.spend(written() - before, context.config.sync_rate)
+        deadline = time.monotonic() + 1
+        while lag() > _FRAMES_AHEAD and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_S)
+
+
+async def fetch(term: Term, table: KeyTable) -> None:
+    """Have the other sites send these keys again. The term must not be frozen."""
+
+    def build(db: int, keys: list[bytes]) -> Batch:
+        term.merger.fetch(db, keys)
+        return Batch()
+
+    for db, keys in table.pages():
+        while len(term.merger.contests.unsettled) > _MOST_FETCHES and not term.frozen:
+            await asyncio.sleep(POLL_S)
+        await term.submit(partial(build, db, [key for key in keys if key != NO_KEY]))
+
+
+def _is_sibling(origin: str, source: Source) -> bool:
+    """Another shard of the donor's site, which writes none of this image's keys."""
+    report = source.report
+    return site_of(origin) == report.site and shard_of(origin) != shard_of(report.origin)
+
+
+def _furthest(sources: list[Source], reach: bool = False) -> Position:
+    """A shard's own image says how far its frames are covered; its siblings' images hold none of them."""
+    shards = {shard_of(source.report.origin) for source in sources}
+    furthest: Position = {}
+    for source in sources:
+        for origin, seq in (source.header.reach if reach else source.header.position).items():
+            if not (_is_sibling(origin, source) and shard_of(origin) in shards):
+                furthest[origin] = max(seq, furthest.get(origin, 0))
+    return furthest

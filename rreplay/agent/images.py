@@ -1,0 +1,278 @@
+"""Takes images of this agent's shards, tells which frames each covers, and serves them to other sites."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import ExitStack, aclosing, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgspec
+import zstandard
+
+from rreplay.agent.context import Context, wall_us
+from rreplay.agent.term import Term
+from rreplay.backlog.index import KeyIndex
+from rreplay.backlog.tables import KeyTable
+from rreplay.core.effects import EFFECTS, NO_KEY, Kind
+from rreplay.core.frames import Position, covers, unpack_part
+from rreplay.core.reports import Report
+from rreplay.core.writes import Key
+from rreplay.link import Mesh
+from rreplay.link.calls import CallError
+from rreplay.rdb import RdbError
+from rreplay.repair.image import Content, Image
+from rreplay.repair.merkle import Tree
+from rreplay.repair.pace import Pace, RateLimit
+from rreplay.repair.scope import Scope
+from rreplay.repair.standing import MEMBERS
+from rreplay.store.connection import RedisError
+from rreplay.store.shard import key_counts
+
+POLL_S = 0.02
+_CATCH_UP_S = 10.0
+_KEPT_S = 600.0  # for a reader whose link broke
+_MARKS = 64  # batches that may run between the fork and the news of it
+_REPLY_BYTES = 128 * 1024
+_REPEATABLE = (Kind.OVERWRITE, Kind.ASSIGN, Kind.SIGNAL, Kind.SNAPSHOT)
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Content).decode
+_compress = zstandard.ZstdCompressor(level=1).compress
+_decompress = zstandard.ZstdDecompressor().decompress
+
+
+class Memory(msgspec.Struct):
+    used: int
+    of_keys: int
+    limit: int  # 0 for none
+
+    @classmethod
+    def of(cls, info: dict[str, str]) -> "Memory":
+        used, buffers = int(info["used_memory"]), int(info["mem_total_replication_buffers"])
+        return cls(used, max(0, used - buffers - int(info["used_memory_startup"])), int(info["maxmemory"]))
+
+
+class Header(msgspec.Struct):
+    id: str
+    size: int
+    keys: int
+    memory: Memory
+    timestamp_us: int
+    position: Position  # the image has all of these frames
+    reach: Position  # and nothing of any frame after these
+    unsettled: list[Key]  # the merge rule had yet to mend them
+
+
+class _Mark(NamedTuple):
+    offset: int
+    applied: Position
+    unsettled: list[Key]
+
+
+@dataclass
+class Held:
+    image: Image
+    reader: tuple[str, str]  # its site, and what it reads for
+    used_at: float = field(default_factory=time.monotonic)
+    tree: Tree | None = None  # for verification, without the keys in flight
+    in_flight: KeyTable | None = None
+
+    def close(self) -> None:
+        self.image.close()
+        if self.in_flight is not None:
+            self.in_flight.close()
+
+
+def unpack_contents(body: bytes) -> list[Content]:
+    return [_decode(packed) for packed in msgspec.msgpack.decode(_decompress(body))]
+
+
+async def ask(mesh: Mesh, report: Report, name: str, **request: Any) -> AsyncGenerator[Any, None]:
+    """Call the agent that tails the report's shard."""
+    request["shard"] = report.shard
+    async with aclosing(mesh.call(report.site, name, request, report.holder)) as replies:
+        async for reply in replies:
+            yield reply
+
+
+async def ask_one(mesh: Mesh, report: Report, name: str, **request: Any) -> Any:
+    return [reply async for reply in ask(mesh, report, name, **request)][-1]
+
+
+def scope_of(request: Any) -> Scope:
+    return msgspec.convert(request["scope"], Scope)
+
+
+class Images:
+    def __init__(self, context: Context, terms: Mapping[str, Term], index: KeyIndex) -> None:
+        self._context, self._terms, self._index = context, terms, index
+        self._held: dict[str, Held] = {}
+        self._forking = asyncio.Lock()  # shards may share a host, and each fork may double its memory
+        self._limit = RateLimit()
+        mesh = context.mesh
+        mesh.serve("image.open", self._open)
+        mesh.serve("image.contents", self._contents)
+        mesh.serve("image.fingerprints", self._fingerprints)
+        mesh.serve("image.resumable", self._resumable)
+        mesh.serve("image.close", self._close)
+        mesh.serve("index.between", self._between)
+
+    def term(self, shard: str) -> Term:
+        term = self._terms.get(shard)
+        if term is None or term.phase not in MEMBERS:
+            state = term.phase if term else "not being tailed"
+            raise CallError(f"shard {shard} of site {self._context.config.site} is {state}")
+        return term
+
+    @contextmanager
+    def reading(self, request: Any) -> Iterator[Held]:
+        held = self._held.get(request["id"])
+        if held is None:
+            raise CallError(f"site {self._context.config.site} no longer has the image")
+        held.used_at = float("inf")
+        try:
+            yield held
+        except RdbError:
+            self._held.pop(request["id"], held).close()
+            raise
+        finally:
+            held.used_at = time.monotonic()
+
+    def expire(self) -> None:
+        for name in [name for name, held in self._held.items() if time.monotonic() - held.used_at > _KEPT_S]:
+            self._held.pop(name).close()
+
+    async def take(self, term: Term) -> Image:
+        async with self._forking:
+            return await Image.take(term.master.node, self._context.config.data_dir)
+
+    async def _open(self, site: str, request: Any) -> AsyncGenerator[Header, None]:
+        shard, purpose = request["shard"], request["purpose"]
+        reader = site, f"{purpose} {shard}"
+        for name in [name for name, held in self._held.items() if held.reader == reader]:
+            self._held.pop(name).close()
+        # A site that waits for first contact may be looked at, but not copied.
+        term = self._terms[shard] if request.get("unjoined") and shard in self._terms else self.term(shard)
+        with suppress(TimeoutError):  # the reader sees from the position what is missing
+            async with asyncio.timeout(_CATCH_UP_S):
+                while not covers(term.merger.applied, request["after"]):
+                    await asyncio.sleep(POLL_S)
+        try:
+            async with self._forking:
+                image, header = await self._take_placed(term, request["copies"])
+        except (OSError, RedisError) as error:
+            raise CallError(f"site {self._context.config.site} cannot take an image: {error!r}") from None
+        self._held[header.id] = Held(image, reader)
+        yield header
+
+    async def _take_placed(self, term: Term, copies: bool) -> tuple[Image, Header]:
+        capture, context, flushes, phase = term.tail.capture, self._context, term.flushes, term.phase
+        marks: deque[_Mark] = deque(maxlen=_MARKS)
+        forks: list[int] = []
+
+        def mark() -> None:
+            end = capture.stretches[-1].end_offset if capture.stretches else capture.checkpoint.offset
+            if not forks or end <= forks[0]:
+                marks.append(_Mark(end, dict(term.merger.applied), list(term.merger.contests.unsettled)))
+
+        with ExitStack() as undo:
+            term.after_batch.append(mark)
+            undo.callback(term.after_batch.remove, mark)
+            await term.submit()
+            image = await Image.take(term.master.node, context.config.data_dir, forks.append)
+            undo.callback(image.close)
+            await term.submit()
+            before = [mark for mark in marks if mark.offset <= image.offset]
+            if not before or flushes != term.flushes or (phase in MEMBERS) != (term.phase in MEMBERS):
+                raise ConnectionError("the shard changed while its image was taken")
+            position, reach, partly = self._place(term, before[-1].applied, image.offset)
+            if copies:
+                await term.snapshot([*partly, *before[-1].unsettled])
+            info = await term.tail.shard.connection.info("keyspace", "memory")
+            undo.pop_all()
+        term.after_batch.remove(mark)
+        keys = sum(key_counts(info).values())
+        now_us, name = context.clock.now(wall_us()), secrets.token_hex(8)
+        return image, Header(
+            name, image.size, keys, Memory.of(info), now_us, position, reach, before[-1].unsettled
+        )
+
+    def _place(self, term: Term, applied: Position, offset: int) -> tuple[Position, Position, set[Key]]:
+        """The fork may fall inside a frame. A reader runs that one whole, which spoils the keys returned."""
+        origin, position, reach, partly = term.tail.origin, dict(applied), dict(applied), set()
+        for seq in range(applied.get(origin, 0) + 1, term.merger.applied.get(origin, 0) + 1):
+            frame = term.merger.window.frame(origin, seq)
+            if frame is None:
+                raise ConnectionError("the ring overflowed while the image was taken")
+            if frame.start_offset >= offset:
+                break
+            reach[origin] = seq
+            if frame.end_offset <= offset:
+                position[origin] = seq
+                continue
+            for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+                partly |= {(db, c[1]) for c in commands if EFFECTS[c[0]].kind not in _REPEATABLE}
+        return position, reach, {key for key in partly if key[1] != NO_KEY}
+
+    def _refusal(self, site: str) -> str | None:
+        context = self._context
+        routed = {route.sites for table in context.rules.tables for route in table if site in route.sites}
+        if not context.mesh.topology.leads_to(context.config.site, site):
+            return f"no link carries data from site {context.config.site} to site {site}"
+        if not all(context.mesh.may_send(site, targets) for targets in routed):
+            return f"the path to site {site} crosses a site that must not carry its routed keys"
+        return None
+
+    async def _contents(self, site: str, request: Any) -> AsyncGenerator[Any, None]:
+        """Replies are the steps done, the bytes read and the contents. A reader resumes from the steps."""
+        context, pace, scope = self._context, Pace(), scope_of(request)
+        allowed = Scope(scope.slots, context.rules, (site,))
+        packed: list[bytes] = []
+        done = request["done"]
+        with self.reading(request) as held:
+            if refusal := self._refusal(site):
+                self._held.pop(request["id"]).close()
+                raise CallError(refusal)
+            steps = held.image.contents(scope, request["now_ms"], allowed)
+            for _ in islice(steps, done):
+                await pace.rest()
+            for read, contents in steps:
+                done += 1
+                packed += map(_encode, contents)
+                if sum(map(len, packed)) > _REPLY_BYTES or read == held.image.size:
+                    body, packed = _compress(_encode(packed)), []
+                    await self._limit.spend(len(body), context.config.sync_rate)
+                    yield done, read, body
+                await pace.rest()
+
+    async def _fingerprints(self, site: str, request: Any) -> AsyncGenerator[Any, None]:
+        pace = Pace()
+        with self.reading(request) as held:
+            for db, rows in held.image.fingerprints(scope_of(request), request["now_ms"]):
+                if rows:
+                    await self._limit.spend(
+                        sum(len(key) + 10 for key, _ in rows), self._context.config.sync_rate
+                    )
+                    yield db, rows
+                await pace.rest()
+
+    async def _resumable(self, _: str, request: Any) -> AsyncGenerator[bool, None]:
+        yield request["id"] in self._held
+
+    async def _close(self, _: str, request: Any) -> AsyncGenerator[None, None]:
+        if held := self._held.pop(request["id"], None):
+            held.close()
+        yield None
+
+    async def _between(self, site: str, request: Any) -> AsyncGenerator[Any, None]:
+        """Pages of rows, and last whether they were all."""
+        after, until, scope, pace = request["after"], request["until"], scope_of(request), Pace()
+        for rows in self._index.between(after, until):
+            if rows := scope.rows(rows):
+                yield rows
+            await pace.rest()
+        yield self._index.knows(after, until)

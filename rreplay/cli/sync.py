@@ -1,0 +1,100 @@
+"""`rreplay sync`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, YesOption
+from rreplay.cli.output import confirm, escape, human_duration, human_size, print_json, print_table, say
+from rreplay.config import Config
+from rreplay.errors import UserError
+
+
+def sync(
+    site: Annotated[
+        str | None, typer.Argument(help="For --dry-run; default: any.", show_default=False)
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what first contact would do.")] = False,
+    confirm_deletes: Annotated[
+        bool, typer.Option("--confirm-deletes", help="Delete everywhere the keys that vanished here.")
+    ] = False,
+    refuse_deletes: Annotated[bool, typer.Option("--refuse-deletes", help="Copy them back instead.")] = False,
+    yes: YesOption = False,
+    as_json: JsonOption = False,
+    config: ConfigOption = DEFAULT_CONFIG,
+) -> None:
+    """Show how far a full sync is. Agents start one themselves whenever it is needed."""
+    from rreplay.cli.client import ask_one
+    from rreplay.config import load_config
+
+    settings = load_config(config)
+    if dry_run + confirm_deletes + refuse_deletes > 1:
+        raise UserError("give only one of --dry-run, --confirm-deletes and --refuse-deletes")
+    if dry_run:
+        found = _preview(settings, site)
+        print_json(found) if as_json else _show_preview(found)
+        return
+    shards = ask_one(settings, "status")["sync"]
+    if confirm_deletes or refuse_deletes:
+        if not (held := sum(shard["deletes_held"] for shard in shards.values())):
+            raise UserError("no deletes are waiting at this agent")
+        if confirm_deletes:
+            confirm(f"Delete {held:,} keys at every other site?", yes)
+        count = ask_one(settings, "sync.deletes", {"confirm": confirm_deletes}, None)
+        done = "deleted" if confirm_deletes else "fetched"
+        print_json({done: count}) if as_json else say(f"{done.capitalize()} {count:,} keys.")
+    elif as_json:
+        print_json(shards)
+    else:
+        print_table(
+            ("shard", "phase", "step", "read", "time left", "deletes held"), map(_row, shards.items())
+        )
+
+
+def _row(item: tuple[str, dict[str, Any]]) -> tuple[Any, ...]:
+    name, shard = item
+    total = shard.get("total_bytes")
+    read = f"{human_size(shard['done_bytes'])} of {human_size(total)}" if total else None
+    return (
+        name,
+        shard["phase"],
+        shard.get("step"),
+        read,
+        human_duration(shard.get("left_s")),
+        shard["deletes_held"],
+    )
+
+
+def _preview(settings: Config, site: str | None) -> Any:
+    import asyncio
+
+    from rreplay.agent.preview import preview_without_agent
+    from rreplay.cli.client import AgentDown, ask_one
+
+    try:
+        return ask_one(settings, "sync.preview", site, None)
+    except AgentDown:
+        return asyncio.run(preview_without_agent(settings, site))
+
+
+def _show_preview(found: dict[str, Any]) -> None:
+    print_table(
+        ("to site", "keys to copy", "about", "used", "maxmemory", "fits"),
+        [
+            (
+                to["site"],
+                f"{to['keys']:,}",
+                human_size(to["estimated_bytes"]),
+                human_size(to["used_bytes"]),
+                human_size(to["maxmemory_bytes"]) if to["maxmemory_bytes"] else None,
+                "yes" if to["fits"] else "NO",
+            )
+            for to in found["destinations"]
+        ],
+    )
+    say(f"Equal keys: {found['equal']:,}")
+    say(f"Colliding keys, which site {found['winner']} wins: {found['collisions']:,}")
+    for row in found["colliding_keys"]:
+        say(f"  {escape(row['key'])}  db {row['db']}")
+    if more := found["collisions"] - len(found["colliding_keys"]):
+        say(f"  and {more:,} more")

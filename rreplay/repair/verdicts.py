@@ -1,0 +1,44 @@
+"""What a recovering shard does with one key, given its own copy and a donor's."""
+
+import enum
+from typing import NamedTuple
+
+from rreplay.backlog.index import OVERWROTE
+
+Touch = tuple[int, int] | None
+"""The timestamp and flags of a key's writes in the frames that only one side has applied."""
+
+
+class Action(enum.Enum):
+    KEEP = enum.auto()
+    TAKE = enum.auto()  # the donor's copy, or its lack of one
+    YIELD = enum.auto()  # the same, but the copy here may hold writes that exist nowhere else
+    SHIP = enum.auto()  # the copy here
+    OVERRULE = enum.auto()  # the same, and the donor's may hold writes that exist nowhere else
+
+
+class Terms(NamedTuple):
+    unknown_writes: bool  # the data here has changes that no frame tells of
+    group_wins: bool  # and there is no seal to say that they are the newer
+    crosses_gap: bool = False  # the data here is right for its position
+    final: bool = False  # the donor will never get the frames that it lacks
+    blind: bool = False  # the donor has forgotten which keys it wrote
+
+
+def decide(terms: Terms, here: bool, there: bool, mine: Touch, theirs: Touch) -> Action:
+    """For a key whose copies differ."""
+    if terms.crosses_gap:
+        if mine and theirs and terms.final:
+            return Action.OVERRULE if mine[0] > theirs[0] else Action.YIELD
+        if mine:
+            return Action.KEEP
+        return Action.TAKE if theirs else Action.YIELD if terms.blind else Action.KEEP
+    if mine and mine[1] & OVERWROTE:
+        return Action.KEEP
+    if not here:
+        return Action.TAKE
+    if theirs or (terms.blind and not terms.group_wins):
+        return Action.YIELD if terms.unknown_writes else Action.TAKE
+    if there and terms.group_wins:
+        return Action.YIELD if terms.unknown_writes else Action.TAKE
+    return Action.SHIP
