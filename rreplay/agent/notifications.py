@@ -15,7 +15,9 @@ class Notifications(Feature):
         stream = (shard.own_key if shard.is_cluster else OWN_PREFIX) + _SUFFIX
 
         def notify(batch: Batch) -> None:
-            if length := self.context.config.notifications:
+            term.merger.folds = not (length := self.context.config.notifications)
+            if length:
                 batch.notify(stream, length)
 
+        term.merger.folds = not self.context.config.notifications
         term.before_batch.append(notify)

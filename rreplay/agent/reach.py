@@ -100,13 +100,14 @@ class Reach(Feature):
             term.wake()
         yield bool(self.terms) and not rules.read_only_site
 
-    async def _forget(self, site: str) -> AsyncIterator[dict[str, Any]]:
-        mesh = self.context.mesh
+    async def _forget(self, request: tuple[str, bool]) -> AsyncIterator[dict[str, Any]]:
+        mesh, (site, dry_run) = self.context.mesh, request
         topology = mesh.topology
         configured_at = {node.site for node in topology.nodes.values() if site in node.peers}
-        mesh.forget(site)
+        (mesh.other_site if dry_run else mesh.forget)(site)
         yield {
             "site": site,
+            "dry_run": dry_run,
             "was_reachable": site in topology.live_sites,
             "configured_at": sorted(configured_at),
         }

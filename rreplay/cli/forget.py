@@ -4,25 +4,32 @@ from typing import Annotated
 
 import typer
 
-from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
-from rreplay.cli.output import print_json, say
+from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
+from rreplay.cli.output import confirm, print_json, say
 
 
 def forget(
     site: Annotated[str, typer.Argument(help="The site to retire.")],
     config: ConfigOption = DEFAULT_CONFIG,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
     json: JsonOption = False,
 ) -> None:
     """Retire a site everywhere, so that no other site waits for it. Its data stays."""
     from rreplay.cli.client import ask_one
     from rreplay.config import load_config
 
-    result = ask_one(load_config(config), "forget", site)
+    settings = load_config(config)
+    result = ask_one(settings, "forget", [site, True])
+    if not dry_run:
+        if result["was_reachable"]:
+            confirm(f"Site {site} is running. Cut it off from every other site?", yes)
+        result = ask_one(settings, "forget", [site, False])
     if json:
         print_json(result)
         return
-    say(f"Site {site} is forgotten.")
+    say(f"Site {site} {'would be' if dry_run else 'is'} forgotten.")
     if result["was_reachable"]:
-        say("Its agents are running and are now refused. One that restarts joins again.")
+        say("Its agents are running, and a forgotten site's are refused. One that restarts joins again.")
     if result["configured_at"]:
         say(f"Remove it from [peers] at: {', '.join(result['configured_at'])}")

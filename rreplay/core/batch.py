@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rreplay import rdb
 from rreplay.core.coalesce import coalesce
@@ -97,7 +97,7 @@ class Reply(NamedTuple):
     survived: set[Key]  # told to expire, but not due here
     mismatched: dict[Key, bool]  # differ from a check; whether they exist here
     probes: dict[Key, bytes]
-    contents: dict[Key, tuple[bytes, bytes]]  # payload and fingerprint
+    contents: dict[Key, tuple[Any, bytes]]  # with the fingerprint
     scanned: tuple[bytes, list[bytes]] | None = None
     heard: bool = False  # whether the keyspace events carry this batch's mark
     failures: Sequence[tuple[int, Command]] = ()  # notes that the batch could not record itself

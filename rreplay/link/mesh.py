@@ -152,14 +152,14 @@ class Mesh:
 
     def forget(self, site: str) -> None:
         """Retire a site everywhere. Its running agents are refused; one started later joins anew."""
-        self._knowledge.forget(self._other_site(site))
+        self._knowledge.forget(self.other_site(site))
 
     def pause(self, site: str) -> None:
         """Close our site's links to that one until `resume`. Frames still take any other path."""
-        self._knowledge.set_paused(self._other_site(site), True)
+        self._knowledge.set_paused(self.other_site(site), True)
 
     def resume(self, site: str) -> None:
-        self._knowledge.set_paused(self._other_site(site), False)
+        self._knowledge.set_paused(self.other_site(site), False)
 
     def serve(self, name: str, handler: Handler) -> None:
         self._calls.handlers[name] = handler
@@ -256,7 +256,8 @@ class Mesh:
         links = tuple(sorted(self._network.links))
         return Node(config.site, self._agent, self._instance, peers, links, read_only)
 
-    def _other_site(self, site: str) -> str:
+    def other_site(self, site: str) -> str:
+        """The name, or UserError if no other site has it."""
         others = (self.sites() | self._knowledge.forgotten.keys()) - {self._config.site}
         if site not in others:
             raise UserError(
