@@ -9,7 +9,8 @@ from rreplay.store.events import Listener, enable_events
 
 
 def _totals(info: dict[str, str]) -> str:
-    return " ".join(info[name] for name in ("run_id", "expired_keys", "evicted_keys"))
+    expired = sum(int(info.get(name, 0)) for name in ("expired_keys", "expired_subkeys", "expired_fields"))
+    return f"{info['run_id']} {expired} {info['evicted_keys']}"
 
 
 class Judge:
@@ -36,11 +37,21 @@ class Judge:
             verdicts = judge_by_events(stretch.lone_deletes(), events)
         else:
             return bytes([Verdict.DELETED]) * stretch.unjudged
-        return (
-            verdicts
-            if self.ships_evictions
-            else verdicts.replace(bytes([Verdict.EVICTED]), bytes([Verdict.LOCAL]))
-        )
+        return self._shipped(verdicts)
+
+    def _shipped(self, verdicts: bytes) -> bytes:
+        evicted, local = bytes([Verdict.EVICTED]), bytes([Verdict.LOCAL])
+        return verdicts if self.ships_evictions else verdicts.replace(evicted, local)
+
+    def last_verdicts(self, stretch: Stretch) -> bytes:
+        """Without asking Redis, which may be gone."""
+        events = self._listener.unclaimed()
+        if events is None:
+            return bytes([Verdict.UNSURE]) * stretch.unjudged
+        return self._shipped(judge_by_events(stretch.lone_deletes(), events))
+
+    def close(self) -> None:
+        self._listener.connection.close()
 
     async def _blind_verdict(self) -> Verdict:
         run, expired, evicted = _totals(await self._connection.info("server", "stats")).split()

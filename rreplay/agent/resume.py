@@ -1,15 +1,30 @@
 """Where in Redis's stream a new lease holder goes on."""
 
+import asyncio
 import secrets
+import time
+import zlib
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
+from rreplay.agent.context import Context
 from rreplay.backlog import Backlog
-from rreplay.core.frames import Origin
+from rreplay.core.capture import Capture
+from rreplay.core.frames import Frame, Origin, Position, shard_of, site_of
+from rreplay.core.holdings import furthest
+from rreplay.core.rewind import Half, half_of
 from rreplay.core.seals import Checkpoint, Seal
-from rreplay.store.connection import Node
+from rreplay.store.connection import CALL_TIMEOUT_S, Node
 from rreplay.store.replica import Replica
-from rreplay.store.shard import Shard
+from rreplay.store.shard import Shard, key_counts
+
+RULES_FACT = "rules"
+
+_PATIENCE_S = 1.0
+_POLL_S = 0.02
 
 
 class Start(NamedTuple):
@@ -18,26 +33,56 @@ class Start(NamedTuple):
     origin: Origin  # for new seals
     history: Literal["unbroken", "first", "broken"]  # whether the stream goes on from the last seal
     has_data: bool = False  # where it does not: whether Redis held any keys at the checkpoint
+    kept: Position | None = None  # the shard's own frames that Redis has, where the stream cannot tell
+    halves: Sequence[Half] = ()
 
 
 def new_origin(shard: str) -> Origin:
     return f"{shard}/{secrets.token_hex(4)}"
 
 
-def _checkpoint(seal: Seal, backlog: Backlog) -> Checkpoint | None:
-    """The last place that both Redis's own key and this agent's ring know of."""
-    stored = seal.checkpoint
+def rules_digest(context: Context) -> str:
+    return f"{zlib.crc32(context.rules.pack()):x}"
+
+
+def promoted_at(replication_id: str, info: dict[str, str]) -> int | None:
+    """How much of that stream this master had when it was promoted, if it followed that stream."""
+    return int(info["second_repl_offset"]) - 1 if info["master_replid2"] == replication_id else None
+
+
+async def await_rings(context: Context, seal: Seal) -> None:
+    """Frames of another holder may still be on their way here. Waits for as long as any arrive."""
+    backlog, held, deadline = context.backlog, -1, 0.0
+    while True:
+        reports = context.mesh.reports().values()
+        own = seal.checkpoint.seq if seal.checkpoint.origin == seal.origin else 0
+        own = max([own, *(report.applied.get(seal.origin, 0) for report in reports)])
+        wanted = furthest([seal.applied, {seal.origin: own}])
+        if all(backlog.last(origin) >= seq for origin, seq in wanted.items()):
+            return
+        if held < (held := sum(map(backlog.last, wanted))):
+            deadline = time.monotonic() + _PATIENCE_S
+        elif time.monotonic() > deadline:
+            return
+        await asyncio.sleep(_POLL_S)
+
+
+def _checkpoints(seal: Seal, context: Context, clustered: bool) -> list[Checkpoint]:
+    """The places to go on from, the best first: where this agent's ring ends, and where the seal says."""
+    stored, backlog = seal.checkpoint, context.backlog
     origin = seal.origin if backlog.last(seal.origin) else stored.origin
     last = backlog.last(origin)
-    if (origin, last) == (stored.origin, stored.seq):
-        return stored
     frame = backlog.get(origin, last)
-    if frame is None:
-        return None
-    return Checkpoint(frame.replication_id, frame.end_offset, frame.end_db, origin, last, frame.timestamp)
+    if frame is None or (origin, last) == (stored.origin, stored.seq):
+        return [stored]
+    ring = Checkpoint(frame.replication_id, frame.end_offset, frame.end_db, origin, last, frame.timestamp)
+    if origin == stored.origin and last < stored.seq:
+        return [ring, stored]
+    # A frame does not say which migrations were running, and the same rules derive the same frames again.
+    return [stored, ring] if clustered and seal.facts.get(RULES_FACT) == rules_digest(context) else [ring]
 
 
-async def _attach(node: Node, checkpoint: Checkpoint) -> tuple[Replica, Checkpoint] | None:
+async def attach(node: Node, checkpoint: Checkpoint) -> tuple[Replica, Checkpoint] | None:
     replica = await Replica.open(node)
     try:
         answer = await replica.psync(checkpoint.replication_id, checkpoint.offset)
@@ -47,23 +92,117 @@ async def _attach(node: Node, checkpoint: Checkpoint) -> tuple[Replica, Checkpoi
     if answer[0] != "CONTINUE":
         replica.close()
         return None
-    c = checkpoint
-    return replica, Checkpoint(answer[1], c.offset, c.db, c.origin, c.seq, c.timestamp)
+    return replica, replace(checkpoint, replication_id=answer[1])
 
 
-async def resume(shard: Shard, name: str, seal: Seal | None, backlog: Backlog) -> Start:
-    """`name` is `site/shard`, and `seal` the last one known."""
+async def resume(
+    context: Context, shard: Shard, name: str, seal: Seal | None, info: dict[str, str], all_framed: bool
+) -> Start:
+    """`name` is `site/shard`, and `seal` the last one known. `all_framed` says that the ring has every write
+    of the old master's stream, at least as far as this master followed it."""
     node = shard.connection.node
-    if seal and (checkpoint := _checkpoint(seal, backlog)) and (attached := await _attach(node, checkpoint)):
-        return Start(*attached, seal.origin, "unbroken")
+    if seal is None or site_of(seal.origin) != site_of(name):
+        return await _begin_anew(shard, name, "broken" if seal else "first", {})
+    end = promoted_at(seal.checkpoint.replication_id, info)
+    kept = {} if end is None else _kept(seal, end, context.backlog)
+    if end is not None and (all_framed or any(seq < context.backlog.last(o) for o, seq in kept.items())):
+        if start := await _rewind(context, shard, seal, end, kept):
+            return start
+    else:
+        # Another agent may have shipped frames that this one has not heard of, so their numbers stay unused.
+        origin = seal.origin if end is None else new_origin(name)
+        for checkpoint in _checkpoints(seal, context, shard.is_cluster):
+            if attached := await attach(node, checkpoint):
+                return Start(*attached, origin, "unbroken")
+    return await _begin_anew(shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})
+
+
+def _kept(seal: Seal, end: int, backlog: Backlog) -> Position:
+    """For each epoch that ran on the old master, the last frame that the new one has whole."""
+    kept = {seal.origin: backlog.last(seal.origin)}
+    for origin in backlog.origins():
+        if origin == seal.origin or (
+            shard_of(origin) == shard_of(seal.origin) and origin not in seal.applied
+        ):
+            seq = backlog.last(origin)
+            while (frame := backlog.get(origin, seq)) and _reaches_past(frame, seal, end):
+                kept[origin] = seq = seq - 1
+    return kept
+
+
+def _reaches_past(frame: Frame, seal: Seal, end: int) -> bool:
+    return frame.replication_id == seal.checkpoint.replication_id and frame.end_offset > end
+
+
+def _sealed_by(seal: Seal, backlog: Backlog) -> int:
+    """The last frame of the stretch that this seal closed. Its frames are a microsecond apart."""
+    seq, latest = seal.applied.get(seal.origin, 0), seal.timestamp
+    while (frame := backlog.get(seal.origin, seq + 1)) and frame.timestamp <= latest:
+        seq, latest = seq + 1, max(latest, frame.timestamp + 1)
+    return seq
+
+
+async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Position) -> Start | None:
+    """A new epoch from the promotion on. What lies beyond it in the old one comes back as remote writes."""
+    node, halves = shard.connection.node, []
+    for origin, seq in kept.items():
+        frame = context.backlog.get(origin, seq + 1)
+        if frame and frame.start_offset < end:
+            if (half := await _measure(context, shard, frame, end)) is None:
+                return None
+            halves.append(half)
+    origin = new_origin(shard_of(seal.origin))
+    attached = await attach(node, Checkpoint(seal.checkpoint.replication_id, end, 0, origin, 0, 0))
+    return attached and Start(*attached, origin, "unbroken", False, kept, halves)
+
+
+async def _measure(context: Context, shard: Shard, frame: Frame, end: int) -> Half | None:
+    start = Checkpoint(frame.replication_id, frame.start_offset, frame.start_db, frame.origin, 0, 0)
+    capture = Capture(start, context.rules, await shard.key_specs(), shard.is_cluster)
+    if (attached := await attach(shard.connection.node, start)) is None:
+        return None
+    missing, complete = end - start.offset, asyncio.Event()
+
+    def feed(data: bytes) -> None:
+        nonlocal missing
+        capture.feed(data[:missing])
+        if not (missing := max(0, missing - len(data))):
+            complete.set()
+
+    with closing(attached[0]) as replica:
+        replica.pour(feed)
+        async with asyncio.timeout(CALL_TIMEOUT_S):
+            await complete.wait()
+    return half_of(frame, capture.unsealed())
+
+
+async def _start_backlog(shard: Shard) -> None:
     if (await shard.connection.info("replication"))["repl_backlog_active"] != "1":
-        with closing(await Replica.open(node)) as replica:
+        with closing(await Replica.open(shard.connection.node)) as replica:
             await replica.start_backlog(shard.connection)
-    info, has_data = await shard.mark_start()
-    origin = new_origin(name)
-    attached = await _attach(
-        node, Checkpoint(info["master_replid"], int(info["master_repl_offset"]), 0, origin, 0, 0)
-    )
-    if attached is None:
+
+
+async def _attach_at(shard: Shard, name: str, info: dict[str, str]) -> tuple[Replica, Checkpoint]:
+    here = Checkpoint(info["master_replid"], int(info["master_repl_offset"]), 0, new_origin(name), 0, 0)
+    if (attached := await attach(shard.connection.node, here)) is None:
         raise ConnectionError("Redis's backlog overflowed while attaching")
-    return Start(*attached, origin, "broken" if seal else "first", has_data)
+    return attached
+
+
+async def _begin_anew(shard: Shard, name: str, history: Literal["first", "broken"], kept: Position) -> Start:
+    if not shard.own_key:
+        raise ConnectionError("all of its slots are moving")
+    await _start_backlog(shard)
+    info, has_data = await shard.mark_start()
+    replica, checkpoint = await _attach_at(shard, name, info)
+    return Start(replica, checkpoint, checkpoint.origin, history, has_data, kept)
+
+
+async def begin_added(shard: Shard, name: str, seal: Seal | None) -> Start:
+    """For a master added to a Cluster, which gets its data and its positions with its slots."""
+    if seal and (attached := await attach(shard.connection.node, seal.checkpoint)):
+        return Start(*attached, seal.origin, "unbroken")
+    await _start_backlog(shard)
+    info = await shard.connection.info("replication", "keyspace")
+    replica, checkpoint = await _attach_at(shard, name, info)
+    return Start(replica, checkpoint, checkpoint.origin, "unbroken", bool(key_counts(info)))

@@ -2,18 +2,24 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.judge import Judge
 from rreplay.agent.resume import Start
 from rreplay.core import seals
 from rreplay.core.batch import Batch, Reply
-from rreplay.core.capture import Capture
+from rreplay.core.capture import Capture, Stretch
 from rreplay.core.frames import Frame, Position, SlotRanges
 from rreplay.core.seals import Seal
-from rreplay.store.connection import CALL_TIMEOUT_S
-from rreplay.store.shard import Shard
+from rreplay.store.connection import CALL_TIMEOUT_S, RedisError
+from rreplay.store.shard import LEASE_S, Shard
+
+_BLIND_S = 10.0
 
 
 class Tail:
@@ -25,6 +31,7 @@ class Tail:
         capture: Capture,
         judge: Judge,
         wake: Callable[[], None],
+        known: Seal | None,
     ) -> None:
         self.shard, self.capture, self.judge = shard, capture, judge
         self.start, self.origin = start, start.origin
@@ -32,7 +39,12 @@ class Tail:
         self.last_seal: Seal | None = None
         self._context, self.replica, self._wake = context, start.replica, wake
         self._sealed: list[Frame] = []
-        self._progress: asyncio.Future[None] | None = None
+        self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
+        self.orphaned = False  # its master takes no more seals
+        self._known, self._began = known, time.monotonic()
+        self._seal_requested = False
+        self._interruption: Exception | None = None
+        self._readers: set[asyncio.Future[None]] = set()
         self.ack_due = asyncio.Event()
         self.replica.on_close = self._advanced
         self.replica.pour(self._on_stream)
@@ -40,11 +52,40 @@ class Tail:
     @property
     def needs_seal(self) -> bool:
         capture = self.capture
-        return capture.has_unsealed_writes or bool(capture.stretches) or capture.own_key_lost
+        return (
+            capture.has_unsealed_writes
+            or bool(capture.stretches)
+            or capture.own_key_lost
+            or self._seal_requested
+        )
+
+    @property
+    def newest_seal(self) -> Seal | None:
+        """Whoever wrote it."""
+        return self.capture.last_seal or self._known
+
+    @property
+    def blind(self) -> bool:
+        """Whether keys may just have come in a part of the stream that no agent read."""
+        return self.start.has_data and time.monotonic() - self._began < _BLIND_S
+
+    def request_seal(self) -> None:
+        self._seal_requested = True
+        self._wake()
+
+    def interrupt(self, error: Exception | None) -> None:
+        """The next `check` raises it, which is between two batches."""
+        self._interruption = error
+        self._wake()
 
     def check(self) -> None:
-        if self.replica.error:
-            raise self.replica.error
+        error, self._interruption = self.replica.error or self._interruption, None
+        if error:
+            raise error
+
+    def close(self) -> None:
+        self.replica.close()
+        self.judge.close()
 
     def take_frames(self) -> list[Frame]:
         """This shard's own frames since the last call."""
@@ -60,8 +101,9 @@ class Tail:
         self._advanced()
 
     def _advanced(self) -> None:
-        if self._progress and not self._progress.done():
-            self._progress.set_result(None)
+        for reader in self._readers:
+            if not reader.done():
+                reader.set_result(None)
         if self.capture.ack_requested:
             self.ack_due.set()
         if self.needs_seal or self.replica.error:
@@ -81,20 +123,53 @@ class Tail:
     async def read_until(self, reached: Callable[[], bool]) -> None:
         loop = asyncio.get_running_loop()
         while not reached():
-            self.check()
-            self._progress = loop.create_future()
+            if self.replica.error:
+                raise self.replica.error
+            self._readers.add(progress := loop.create_future())
             silence = loop.call_later(
                 CALL_TIMEOUT_S, self.replica.close, TimeoutError("Redis's stream stopped")
             )
             try:
-                await self._progress
+                await progress
             finally:
                 silence.cancel()
+                self._readers.remove(progress)
+
+    async def catch_up(self) -> None:
+        """Read all that Redis has streamed so far."""
+        if not self.orphaned:
+            end = int((await self.shard.connection.info("replication"))["master_repl_offset"])
+            await self.read_until(lambda: self.capture.offset >= end)
+
+    async def keep_lease(self) -> None:
+        """For a wait that holds up the term, which renews it otherwise."""
+        if not self.orphaned and time.monotonic() - self.shard.renewed_at > LEASE_S / 4:
+            with suppress(RedisError):
+                await self.shard.renew()
 
     async def judge_stretches(self, heard_nonce: bytes | None = None) -> None:
         for stretch in [s for s in self.capture.stretches if s.verdicts is None]:
-            verdicts = await self.judge.verdicts(stretch, stretch.seal.nonce == heard_nonce)
+            if self.orphaned:
+                verdicts = self.judge.last_verdicts(stretch)
+            else:
+                verdicts = await self.judge.verdicts(stretch, stretch.seal.nonce == heard_nonce)
+            if self.review and not stretch.recorded:
+                verdicts = await self.review(self, stretch, verdicts)
             stretch.verdicts = stretch.verdicts if stretch.recorded else verdicts
+        self.ship()
+
+    async def seal_alone(self) -> None:
+        """Makes frames of what was received from a master that has been replaced or has no slot left."""
+        capture, self.orphaned = self.capture, True
+        if self.replica.error:
+            capture.drop_open_transaction()
+        if (last := capture.last_seal) and capture.has_unsealed_writes and not capture.in_transaction:
+            nonce, now = secrets.token_bytes(seals.NONCE_BYTES), self._context.clock.now(wall_us())
+            seal = replace(last, nonce=nonce, timestamp=now, seen=last.applied, advanced={}, verdicts={})
+            capture.seal_alone(seal, wall_us() // 1000)
+        await self.judge_stretches()
+        for stretch in capture.stretches:
+            stretch.recorded = stretch.verdicts is not None  # no other agent can read this stream again
         self.ship()
 
     async def seal(self, batch: Batch, slots: SlotRanges, seen: Position, floor: Position) -> Reply:
@@ -113,8 +188,10 @@ class Tail:
             floor,
             context.agent_id,
             self.facts | {"totals": self.judge.totals_before},
+            capture.unrecorded_placings(),
         )
         reply = await self.shard.run(seal, batch)
+        self._seal_requested = False
         await self.read_until(lambda: capture.last_seal is not None and capture.last_seal.nonce == seal.nonce)
         self.last_seal = seal
         await self.judge_stretches(seal.nonce if reply.heard else None)

@@ -1,57 +1,102 @@
-"""Looks after one shard: waits for its Redis and its lease, and starts over after any fault."""
+"""Looks after one shard: waits for its master and its lease, and starts over after any fault."""
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import closing, suppress
 
-from rreplay.agent.context import Context, wall_us
+from rreplay.agent.context import Context
 from rreplay.agent.feature import Feature
-from rreplay.agent.judge import Judge
-from rreplay.agent.resume import resume
+from rreplay.agent.leases import Leases
+from rreplay.agent.resharding import Resharding
+from rreplay.agent.resume import await_rings, promoted_at
+from rreplay.agent.survey import Survey
 from rreplay.agent.tail import Tail
+from rreplay.agent.tenure import SavedSeal, Tenure
 from rreplay.agent.term import Term
-from rreplay.backlog.rows import DiskRows
-from rreplay.core.batch import Batch
-from rreplay.core.capture import Capture
-from rreplay.core.merger import Merger, Server
-from rreplay.core.seals import Seal, decode_seal, encode_seal
-from rreplay.core.selection import Selector
+from rreplay.core.frames import Position
+from rreplay.core.seals import Seal
+from rreplay.core.slots import shared_slots
 from rreplay.errors import UserError
 from rreplay.store.connection import Connection, RedisError
-from rreplay.store.events import Listener, enable_events
-from rreplay.store.own_keys import MAIN_KEY, NODE_FACT, find_own_keys
-from rreplay.store.shard import LEASE_S, LeaseLost, Shard, Stored, eviction_policy
-from rreplay.store.topology import Master, Seat
+from rreplay.store.own_keys import MAIN_KEY, find_own_keys
+from rreplay.store.shard import LeaseLost, Shard, Stored
+from rreplay.store.topology import Master, Seat, own_layout
 
-_RETRY_S = 0.2
-_SAVE_S = 1.0
+_RETRY_S = 0.1
+_DRAIN_S = 0.05
+_FAREWELL_S = 0.5
+_COURTESY_S = 2.0
 
 log = logging.getLogger(__name__)
 
 
+class _Called(Exception):
+    """The worker was told to let go of its master or its lease."""
+
+
 class Worker:
     def __init__(
-        self, context: Context, name: str, seat: Seat, terms: dict[str, Term], features: list[Feature]
+        self,
+        context: Context,
+        name: str,
+        seat: Seat,
+        terms: dict[str, Term],
+        features: list[Feature],
+        leases: Leases,
+        survey: Survey,
     ) -> None:
         self.seat = seat
-        self.master = master = Master(name, seat.node, seat.layout.owned, MAIN_KEY)
-        self.state = "connecting"  # or "standby", "starting", "active"
+        self.master = Master(name, seat.node, seat.layout.owned, b"" if seat.node_id else MAIN_KEY)
+        self.state = "connecting"  # or "standby", "starting", "active", "retiring"
         self.problem: str | None = None
+        self.floor: Position = {}  # of the holder's last seal, while this agent stands by
+        self.other_masters: set[str] = set()
+        self.had_slots = bool(seat.layout.owned)
         self._context, self._terms, self._features = context, terms, features
-        self._name = f"{context.config.site}/{master.shard}"
-        self._directory = context.config.data_dir / "shards" / master.shard
-        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._leases, self._survey = leases, survey
+        self._resharding = Resharding(context, name, survey)
+        self._saved = SavedSeal(context.config.data_dir / "shards" / name)
+        self._called = asyncio.Event()
+        self._retiring = False
 
     def follow(self, seat: Seat) -> None:
-        self.seat = seat
+        if seat.epoch < self.seat.epoch and seat.node_id != self.seat.node_id:
+            return  # from a node that has yet to hear of the last failover
+        if seat.node.address != self.seat.node.address:
+            log.info("shard %s has a new master at %s", self.master.shard, seat.node)
+            self._called.set()
+        self.seat, self.had_slots = seat, self.had_slots or bool(seat.layout.owned)
+
+    def release(self) -> None:
+        self._called.set()
+
+    def retire(self) -> None:
+        """The shard is no more."""
+        if not self._retiring:
+            self._retiring = True
+            self._called.set()
 
     async def run(self) -> None:
-        while True:
-            try:
-                await self._serve()
-            except* (OSError, RedisError, LeaseLost) as errors:
-                self._note(errors.exceptions[0])
+        try:
+            async with asyncio.TaskGroup() as self._drains:
+                while not self._retiring:
+                    await self._attempt()
+                await self._wind_up()
+        finally:
+            self._drop_tail()
+
+    async def _attempt(self) -> None:
+        self._called.clear()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._serve())
+                await self._called.wait()
+                raise _Called
+        except* _Called:
             self.state = "connecting"
+        except* (OSError, RedisError, LeaseLost) as errors:
+            self.state = "connecting"
+            self._note(errors)
             await asyncio.sleep(_RETRY_S)
 
     def _note(self, error: BaseException) -> None:
@@ -66,97 +111,144 @@ class Worker:
             self.problem = problem
 
     async def _serve(self) -> None:
-        async with AsyncExitStack() as stack:
-            self.master = self.master._replace(node=self.seat.node, slots=self.seat.layout.owned)
-            connection = stack.enter_context(closing(await Connection.open(self.master.node)))
-            if self.seat.node_id:
-                keys = await find_own_keys(connection, self.master.slots, set())
-                self.master = self.master._replace(own_key=keys.own or keys.free(self.master.slots))
+        seat, name = self.seat, self.master.shard
+        self.master = self.master._replace(node=seat.node, slots=seat.layout.owned)
+        with closing(await Connection.open(seat.node)) as connection:
             info = await connection.info()
             if info["role"] != "master":
                 raise ConnectionError("it is a replica; point `redis` at the master")
-            shard = Shard(connection, self.master.own_key, info)
+            self._resharding.connection = connection
+            shard = Shard(connection, MAIN_KEY, info)
             stored = await self._await_lease(shard)
             self.state = "starting"
-            term = await self._begin(stack, shard, stored, info)
-            self.state, self.problem, self._terms[self.master.shard] = "active", None, term
-            stack.callback(self._terms.pop, self.master.shard)
-            log.info("tailing %s as %s", self.master.node, term.tail.origin)
+            former = self._survey.tails.get(name)
+            seal = stored.seal if stored else (former and former.newest_seal) or self._saved.load()
+            if seal and seal.holder != self._context.agent_id:
+                await await_rings(self._context, seal)
+            all_framed = await self._part_with_former(stored, info)
+            tenure = Tenure(self._context, seat, shard, self._saved, self._resharding, self._leases)
             try:
-                async with asyncio.TaskGroup() as tasks:
-                    for feature in self._features:
-                        tasks.create_task(feature.attend(term))
-                    tasks.create_task(self._keep_seal(term.tail))
-                    tasks.create_task(term.run())
+                if stored is None and self._is_added(seal):
+                    self._survey.tails[name] = await tenure.attach_added(name, seal)
+                else:
+                    self._survey.tails[name] = await tenure.attach(name, stored, seal, info, all_framed)
+                if not shard.own_key:
+                    await self._await_home(shard)
+                await tenure.run(stored, self._terms, self._features, lambda: self.seat, self._begun)
             except asyncio.CancelledError:
-                with suppress(OSError, RedisError):
-                    async with asyncio.timeout(1):
-                        await shard.release()
+                if self.state == "active" and self.seat.node == seat.node:
+                    with suppress(OSError, RedisError):
+                        async with asyncio.timeout(1):
+                            await shard.release()
                 raise
 
+    def _begun(self, term: Term) -> None:
+        if self.state != "active":
+            log.info("tailing %s as %s", term.master.node, term.tail.origin)
+        self.state, self.problem, self.master = "active", None, term.master
+
     async def _await_lease(self, shard: Shard) -> Stored | None:
-        while True:
-            stored = await shard.read()
-            if stored is None or stored.seal.holder == self._context.agent_id or stored.idle_s > LEASE_S:
-                shard.take(stored)
-                return stored
-            self.state, self.problem = "standby", None
-            await asyncio.sleep(_RETRY_S)
-
-    async def _begin(
-        self, stack: AsyncExitStack, shard: Shard, stored: Stored | None, info: dict[str, str]
-    ) -> Term:
-        context, connection, slots = self._context, shard.connection, self.master.slots
-        wake = asyncio.Event()
-        await enable_events(connection)
-        listener = Listener(stack.enter_context(closing(await Connection.open(connection.node))))
-        listener.subscribe(shard.own_key)
-        listener.enabled = await enable_events(connection)
-        key_specs = await shard.key_specs()
-
-        seal = stored.seal if stored else self._saved_seal()
-        start = await resume(shard, self._name, seal, context.backlog)
-        stack.callback(start.replica.close)
-        listener.connection.on_close = connection.on_close = start.replica.close
-        judge = Judge(connection, listener, seal.facts.get("totals", "") if seal else "")
-        capture = Capture(start.checkpoint, context.rules, key_specs)
-        tail = Tail(context, shard, start, capture, judge, wake.set)
-
-        # The stream has the last seal even if a flush or an eviction took the own key.
-        end = int((await connection.info("replication"))["master_repl_offset"])
-        await tail.read_until(lambda: capture.offset >= end)
-        seal = capture.last_seal or seal
-        applied, floor = (seal.applied, seal.floor) if seal else ({}, {})
-        if seal:
-            tail.facts = dict(seal.facts)
-            context.clock.pass_own(seal.timestamp)
-        tail.facts[NODE_FACT] = self.seat.node_id
-        await tail.judge_stretches()
+        found = await self._locate(shard)
+        stored = None
+        if shard.own_key:
+            stored = await self._leases.await_free(self.master.shard, shard, self._stand_by)
+        if stored is None and shard.is_cluster and await self._locate(shard) != found:
+            raise LeaseLost("another agent has taken this shard")
         shard.take(stored)
-        for _ in range(2):  # the second records the first one's verdicts
-            await tail.seal(Batch(), slots, applied, floor)
-            applied[capture.checkpoint.origin] = capture.checkpoint.seq
+        return stored
 
-        rows = DiskRows(self._directory / "window.sqlite")
-        stack.callback(rows.clear)
-        server = Server(await shard.database_count(), eviction_policy(info))
-        selector = Selector(context.opener, context.rules, slots)
-        merger = Merger(start.origin, floor, context.backlog, selector, rows, context.clock, server)
-        merger.rebuild(applied, wall_us())
-        merger.enter_local(
-            [frame for frame in tail.take_frames() if frame.seq > applied.get(frame.origin, 0)]
+    async def _locate(self, shard: Shard) -> bytes | None:
+        """Points the shard at its own key, or at a place for one, and returns the key if it exists."""
+        if not shard.is_cluster:
+            return None
+        layout = await own_layout(shard.connection)
+        keys = await find_own_keys(shard.connection, layout.owned, self.other_masters)
+        shard.own_key = keys.own or keys.free(layout.settled) or b""
+        return keys.own
+
+    def _stand_by(self, stored: Stored | None) -> None:
+        self.state, self.problem, self.floor = "standby", None, stored.seal.floor if stored else {}
+        self.master = self.master._replace(slots=self.seat.layout.owned)
+        self._drop_tail()
+
+    def _is_added(self, seal: Seal | None) -> bool:
+        if not self.seat.node_id or not self.seat.layout.owned or seal:
+            return bool(self.seat.node_id) and not (seal and seal.slots and self.seat.layout.owned)
+        site = self._context.config.site
+        return any(
+            of_site == site
+            and name != self.master.shard
+            and shared_slots(report.slots, self.seat.layout.owned)
+            for (of_site, name), report in self._context.mesh.reports().items()
         )
-        return Term(context, self.master, tail, merger, wake)
 
-    def _saved_seal(self) -> Seal | None:
-        path = self._directory / "seal"
-        return decode_seal(path.read_bytes()) if path.exists() else None
+    async def _await_home(self, shard: Shard) -> None:
+        """A master can hold an own key only once a slot is wholly its own. The stream is read meanwhile."""
+        self.state, self.problem = "standby", None
+        tail = self._survey.tails[self.master.shard]
+        while not (await own_layout(shard.connection)).settled:
+            tail.check()
+            tail.replica.acknowledge(tail.capture.safe_offset)
+            await asyncio.sleep(_RETRY_S)
+        self.state = "starting"
+        if min(self._leases.candidates()) != self._context.agent_id:
+            await asyncio.sleep(_COURTESY_S)  # or two agents could each make one, in different slots
+        if await self._locate(shard) or not shard.own_key:
+            raise LeaseLost("another agent has taken this shard")
 
-    async def _keep_seal(self, tail: Tail) -> None:
-        """A copy on disk, for when the own key is flushed while no agent runs."""
-        saved, fresh = None, self._directory / "seal.new"
-        while True:
-            if tail.last_seal is not saved and (saved := tail.last_seal):
-                fresh.write_bytes(encode_seal(saved))
-                fresh.replace(self._directory / "seal")
-            await asyncio.sleep(_SAVE_S)
+    def _drop_tail(self) -> None:
+        if tail := self._survey.tails.pop(self.master.shard, None):
+            tail.close()
+
+    def _own_former(self) -> Tail | None:
+        tail = self._survey.tails.get(self.master.shard)
+        seal = tail and tail.capture.last_seal
+        return tail if seal and seal.holder == self._context.agent_id else None
+
+    async def _part_with_former(self, stored: Stored | None, info: dict[str, str]) -> bool:
+        """Makes frames of what the last master sent and this one lacks. True if it sent all that this has."""
+        former = self._own_former()
+        capture = former and former.capture
+        if former and capture and capture.replication_id != info["master_replid"]:
+            ours = stored is not None and stored.seal.holder == self._context.agent_id
+            end = promoted_at(capture.replication_id, info)
+            if end is not None and ours:
+                with suppress(OSError):
+                    async with asyncio.timeout(_FAREWELL_S):
+                        await former.read_until(lambda: capture.offset >= end and not capture.in_transaction)
+                if capture.in_transaction:
+                    former.close()
+                if capture.offset >= end:
+                    await former.seal_alone()
+                    self._drains.create_task(self._drain(self._survey.tails.pop(self.master.shard)))
+                    return True
+            elif stored is None:
+                former.close()
+                await former.seal_alone()
+        self._drop_tail()
+        return False
+
+    async def _drain(self, former: Tail) -> None:
+        """Sentinel lets the old master take writes for some seconds more, and Redis then discards them."""
+        with closing(former), suppress(OSError, RedisError):
+            while True:
+                ended = former.replica.error is not None
+                await former.seal_alone()
+                former.take_frames()
+                if ended:
+                    return
+                await asyncio.sleep(_DRAIN_S)
+
+    async def _wind_up(self) -> None:
+        self.state, self._resharding.connection = "retiring", None
+        if former := self._own_former():
+            with (
+                suppress(OSError, RedisError),
+                closing(await Connection.open(self.master.node)) as connection,
+            ):
+                offset = int((await connection.info("replication"))["master_repl_offset"])
+                await former.read_until(lambda: former.capture.offset >= offset)
+            former.close()
+            await former.seal_alone()
+            log.info("shard %s has given up its last slot", self.master.shard)
+        self._saved.remove()

@@ -3,21 +3,35 @@
 A stretch is the local writes before a seal. Its frames are a function of the stream alone, so a
 restarted or standby agent derives the same ones. The one thing that the stream lacks is why a lone
 DEL happened. The worker judges that and records the verdict in a later seal, and the stretch is
-released only then.
+released only then. In a Cluster the same goes for the place of writes to slots that the seal does not name.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, filterfalse, repeat
 from operator import itemgetter
 
 import msgspec
 
 from rreplay.core import commands as table
 from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, SWEEPS
-from rreplay.core.frames import Command, Frame, Part, Run, pack_part, site_of, site_uuid, unpack_part
+from rreplay.core.frames import (
+    Command,
+    Frame,
+    Part,
+    Run,
+    SlotRanges,
+    pack_part,
+    shard_of,
+    site_of,
+    site_uuid,
+    unpack_part,
+)
+from rreplay.core.imports import Imports
 from rreplay.core.routing import KeyRules, Targets
-from rreplay.core.seals import KEY_PREFIX, Checkpoint, Seal, Verdict
+from rreplay.core.seals import KEY_PREFIX, Checkpoint, Placing, Seal, Verdict
+from rreplay.core.slots import ranges_of, slot_mask, slots_of, united
 from rreplay.core.stream import Commands, Cut, Echo, StreamReader
 
 Judge = Callable[[list[tuple[int, bytes]]], bytes]
@@ -35,6 +49,17 @@ class Chunk:
     end_db: int
     parts: tuple[Part, ...]
     unjudged: int
+    slots: set[int]  # of its keys, in a Cluster
+
+    def runs(self) -> list[Run]:
+        return [run for part in self.parts for run in unpack_part(part)]
+
+    def covering(self, named: SlotRanges) -> SlotRanges:
+        """The seal's slots, widened to take in every key. A flush reaches no further than it must."""
+        if not (foreign := _outside(self.slots, named)):
+            return named
+        plain = all(part.plain for part in self.parts)
+        return united(named, ((min(foreign), max(foreign)),) if plain else ranges_of(foreign))
 
 
 @dataclass
@@ -44,6 +69,9 @@ class Stretch:
     chunks: list[Chunk]
     end_offset: int
     expired_in_echo: list[tuple[int, bytes]]
+    imports: dict[bytes, SlotRanges]
+    foreign: set[int]  # slots with writes that the seal does not name
+    placing: Placing | None = None  # set before the verdicts
     verdicts: bytes | None = None
     recorded: bool = False
     frames: list[Frame] = field(default_factory=list)
@@ -54,12 +82,15 @@ class Stretch:
         return sum(chunk.unjudged for chunk in self.chunks)
 
     def lone_deletes(self) -> list[tuple[int, bytes]]:
+        """The database is complemented where only fields go."""
+        return [(~db if table.is_of_fields(c) else db, c[1]) for db, c in self.unjudged_commands()]
+
+    def unjudged_commands(self) -> list[tuple[int, Command]]:
         return [
-            (db, command[1])
+            (db, command)
             for chunk in self.chunks
             if chunk.unjudged
-            for part in chunk.parts
-            for db, commands in unpack_part(part)
+            for db, commands in chunk.runs()
             for command in commands
             if command[0] == table.UNJUDGED
         ]
@@ -71,13 +102,22 @@ def judge_by_events(deletes: list[tuple[int, bytes]], events: Counter[tuple[int,
     for (db, key), count in Counter(deletes).items():
         expired, evicted = events[db, key, Verdict.EXPIRED], events[db, key, Verdict.EVICTED]
         automatic = Verdict.EVICTED if evicted else Verdict.EXPIRED
-        verdicts[db, key] = automatic if expired + evicted >= count else Verdict.DELETED
+        needed = count if db >= 0 else 1  # one event tells of many fields
+        verdicts[db, key] = automatic if expired + evicted >= needed else Verdict.DELETED
     return bytes(map(verdicts.__getitem__, deletes))
 
 
 class Capture:
-    def __init__(self, start: Checkpoint, rules: KeyRules, key_specs: Mapping[bytes, table.KeySpec]) -> None:
+    def __init__(
+        self,
+        start: Checkpoint,
+        rules: KeyRules,
+        key_specs: Mapping[bytes, table.KeySpec],
+        clustered: bool = False,
+    ) -> None:
         self.rules = rules
+        self.key_specs = key_specs
+        self.imports = Imports(start.imports, key_specs) if clustered else None
         self.replication_id = start.replication_id
         self.checkpoint = start  # after the last released stretch
         self.last_seal: Seal | None = None
@@ -85,9 +125,9 @@ class Capture:
         self.ack_requested = False
         self.own_key_lost = False
         self.emptied = False  # a flush ran here that does not replicate
-        self._framed = start
-        self._key_specs = key_specs
-        self._stream = StreamReader(start.offset)
+        self.framed = start  # after the last derived stretch
+        self._stream = StreamReader(start.offset, shard_of(start.origin) if clustered else None)
+        self._transaction: tuple[int, int] | None = None  # the runs and commands before an open MULTI
         self._db = self._start_db = start.db
         self._start_offset = start.offset
         self._runs: list[Run] = []
@@ -118,22 +158,75 @@ class Capture:
                     self.seal(event)
 
     def seal(self, echo: Echo) -> None:
-        time = b"%d" % echo.time_ms
+        time, named, self._transaction = b"%d" % echo.time_ms, echo.seal.slots, None
+        if echo.notes and _outside(self._slots_of(self._runs), named):
+            self._cut(echo.offset)  # a snapshot must keep the seal's own `seen`
         for db, command in [*echo.notes, *((db, [b"@expired", key, time]) for db, key in echo.expired)]:
             self._run_for(db).append(command)
         self._db = 0
         self._cut(echo.offset)
-        stretch = Stretch(echo.seal, echo.time_ms, self._chunks, echo.offset, echo.expired)
-        if not stretch.unjudged:
+        imports = dict(self.imports.running) if self.imports else {}
+        foreign = {slot for chunk in self._chunks for slot in _outside(chunk.slots, named)}
+        stretch = Stretch(echo.seal, echo.time_ms, self._chunks, echo.offset, echo.expired, imports, foreign)
+        if not stretch.unjudged and not foreign:
             stretch.verdicts, stretch.recorded = b"", True
         for earlier in self.stretches:
             if not earlier.recorded and earlier.seal.nonce in echo.seal.verdicts:
                 earlier.verdicts, earlier.recorded = echo.seal.verdicts[earlier.seal.nonce], True
+                earlier.placing = echo.seal.placings.get(earlier.seal.nonce)
         self.stretches.append(stretch)
         self._chunks, self.last_seal, self.own_key_lost = [], echo.seal, False
 
     def unrecorded_verdicts(self) -> dict[bytes, bytes]:
         return {s.seal.nonce: s.verdicts for s in self.stretches if s.verdicts is not None and not s.recorded}
+
+    def unrecorded_placings(self) -> dict[bytes, Placing]:
+        return {s.seal.nonce: s.placing for s in self.stretches if s.placing and not s.recorded}
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._transaction is not None
+
+    def seal_alone(self, seal: Seal, time_ms: int) -> None:
+        """Ends a stretch here, with a seal that Redis never got."""
+        db = self._db
+        self.seal(Echo(seal, time_ms, [], [], self.offset))
+        self._db = self._start_db = db
+
+    def drop_open_transaction(self) -> None:
+        """For a stream that has ended: half a transaction is no write."""
+        if self._transaction:
+            (runs, commands), self._transaction = self._transaction, None
+            del self._runs[runs:]
+            if runs:
+                del self._runs[-1][1][commands:]
+
+    def unsealed(self) -> dict[Targets, list[Run]]:
+        """The writes since the last cut, as they would be split into parts."""
+        return self.rules.split(self._runs)
+
+    def unreleased(self, slots: set[int], since: Stretch | None = None) -> Iterator[tuple[int, Command]]:
+        """The writes to these slots that are in no released frame yet, each key's in order."""
+        cut = (run for chunk in self._unreleased_chunks(since) if chunk.slots & slots for run in chunk.runs())
+        for db, commands in (*cut, *self._runs):
+            for command, slot in zip(commands, slots_of(list(map(_key, commands))), strict=True):
+                if slot in slots and not command[1].startswith(OWN_PREFIX):
+                    yield db, command
+
+    def unreleased_slots(self) -> set[int]:
+        return self._slots_of(self._runs).union(*(chunk.slots for chunk in self._unreleased_chunks()))
+
+    def _unreleased_chunks(self, since: Stretch | None = None) -> Iterator[Chunk]:
+        stretches = (s for s in self.stretches if since is None or s.end_offset >= since.end_offset)
+        return chain(*(stretch.chunks for stretch in stretches), self._chunks)
+
+    def _slots_of(self, runs: Iterable[Run]) -> set[int]:
+        if self.imports is None:
+            return set()
+        keys = [key for _, commands in runs for key in map(_key, commands)]
+        if OWN_PREFIX in b"".join(keys):
+            keys = [key for key in keys if not key.startswith(OWN_PREFIX)]
+        return set(slots_of(keys))
 
     def derive(self) -> list[Frame]:
         """The frames of newly judged stretches. They may leave the site once they are released."""
@@ -143,8 +236,12 @@ class Capture:
                 break
             if stretch.checkpoint is None:
                 stretch.frames = list(self._frames(stretch, stretch.verdicts))
-                stretch.checkpoint = self._framed = msgspec.structs.replace(
-                    self._framed, replication_id=self.replication_id, offset=stretch.end_offset, db=0
+                stretch.checkpoint = self.framed = msgspec.structs.replace(
+                    self.framed,
+                    replication_id=self.replication_id,
+                    offset=stretch.end_offset,
+                    db=0,
+                    imports=stretch.imports,
                 )
                 frames += stretch.frames
         return frames
@@ -159,24 +256,26 @@ class Capture:
 
     def _frames(self, stretch: Stretch, verdicts: bytes) -> Iterator[Frame]:
         seal = stretch.seal
-        if seal.origin != self._framed.origin:
-            self._framed = msgspec.structs.replace(self._framed, origin=seal.origin, seq=0)
-        seen = {origin: seq for origin, seq in seal.seen.items() if origin != seal.origin}
+        if seal.origin != self.framed.origin:
+            self.framed = msgspec.structs.replace(self.framed, origin=seal.origin, seq=0)
+        placing = stretch.placing or Placing(seal.seen, seal.timestamp)
         # A restart may begin in the middle of a stretch, so verdicts count from its end.
         remaining = iter(verdicts.rjust(stretch.unjudged, bytes([Verdict.UNSURE]))[-stretch.unjudged :])
         for chunk in stretch.chunks:
             parts = chunk.parts
             if chunk.unjudged:
                 parts = tuple(_judged(part, remaining, stretch.time_ms) for part in parts)
-            seq, timestamp = self._framed.seq + 1, max(seal.timestamp, self._framed.timestamp + 1)
-            self._framed = msgspec.structs.replace(self._framed, seq=seq, timestamp=timestamp)
+            seq, timestamp = self.framed.seq + 1, max(placing.timestamp, self.framed.timestamp + 1)
+            slots = chunk.covering(seal.slots) if stretch.foreign else seal.slots
+            seen = seal.seen if slots == seal.slots else placing.seen
+            self.framed = msgspec.structs.replace(self.framed, seq=seq, timestamp=timestamp)
             yield Frame(
                 (site_uuid(site_of(seal.origin)),),
                 seal.origin,
                 seq,
                 timestamp,
-                seen,
-                seal.slots,
+                {origin: seq for origin, seq in seen.items() if origin != seal.origin},
+                slots,
                 self.replication_id,
                 chunk.start_offset,
                 chunk.end_offset,
@@ -191,6 +290,12 @@ class Capture:
         return self._runs[-1][1]
 
     def _add(self, commands: list[Command]) -> None:
+        if self.imports is not None and (
+            self.imports or b"CLUSTER" in map(bytes.upper, set(map(_name, commands)))
+        ):
+            for command in commands:
+                self._add_one(command)
+            return
         normal_length = table.ALREADY_NORMAL.get
         start = 0
         for index in [i for i, c in enumerate(commands) if normal_length(c[0]) != len(c) and not _set_at(c)]:
@@ -207,10 +312,16 @@ class Capture:
             self._db = int(command[1])
         elif name == b"REPLCONF":
             self.ack_requested = True
-        elif name not in (b"MULTI", b"EXEC"):
+        elif name == b"MULTI":
+            self._transaction = len(self._runs), len(self._runs[-1][1]) if self._runs else 0
+        elif name == b"EXEC":
+            self._transaction = None
+        elif table.ALREADY_NORMAL.get(name) == len(command) or _set_at(command):
+            if not (self.imports and self.imports.is_imported(self._db, command)):
+                self._run_for(self._db).append(command)
+        else:
             self._pairs += 1
-            for normal in table.normal_form(command, self._key_specs):
-                db = self._db
+            for db, normal in self._normal_forms(command):
                 if normal[0] == table.IN_DATABASE:
                     db, normal = int(normal[1]), normal[2]
                 elif normal[0] in (b"@move", b"@give"):
@@ -219,11 +330,16 @@ class Capture:
                     continue
                 self._run_for(db).append(normal)
 
+    def _normal_forms(self, command: Command) -> Iterable[tuple[int, Command]]:
+        if self.imports is not None:
+            return self.imports.sort(self._db, command)
+        return zip(repeat(self._db), table.normal_form(command, self.key_specs))
+
     def _keeps_keyless(self, db: int, command: Command) -> bool:
         shipped = self.rules.route(db, command)[0] != ()
         if command[0] in SWEEPS or (command[0] == table.UNJUDGED and command[1].startswith(KEY_PREFIX)):
             self.own_key_lost = True
-        if command[0] == b"@flush" and not shipped:
+        if command[0] == b"@flush" and not shipped and (command[2] == b"all" or self.rules.has_database(db)):
             self.emptied = True
         return shipped
 
@@ -239,9 +355,14 @@ class Capture:
                 parts.append(pack_part(part, targets, names.isdisjoint(_NOT_PLAIN)))
                 if table.UNJUDGED in names:
                     unjudged += sum(c[0] == table.UNJUDGED for _, commands in part for c in commands)
-            chunk = Chunk(self._start_offset, offset, self._start_db, self._db, tuple(parts), unjudged)
+            slots = self._slots_of(chain.from_iterable(split.values()))
+            chunk = Chunk(self._start_offset, offset, self._start_db, self._db, tuple(parts), unjudged, slots)
             self._chunks.append(chunk)
         self._runs, self._start_offset, self._start_db, self._pairs = [], offset, self._db, 0
+
+
+def _outside(slots: set[int], named: SlotRanges) -> list[int]:
+    return list(filterfalse(slot_mask(named).__getitem__, slots))
 
 
 def _set_at(command: Command) -> bool:
@@ -261,6 +382,9 @@ def _judged(part: Part, verdicts: Iterator[int], time_ms: int) -> Part:
         for command in commands:
             if command[0] != table.UNJUDGED:
                 kept.append(command)
+            elif table.is_of_fields(command):
+                by_client = next(verdicts) in (Verdict.DELETED, Verdict.LOCAL)
+                kept.append([b"hdel" if by_client else b"@hexpired", command[1], *command[3]])
             elif form := forms.get(next(verdicts)):
                 kept.append([form[0], command[1], *form[1:]])
         runs.append((db, kept))

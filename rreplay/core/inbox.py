@@ -13,8 +13,9 @@ def in_order(
     until: Position,
     blocked: dict[Origin, str],
     believable: Callable[[Frame], bool] = lambda _: True,
+    ran: bool = False,
 ) -> Iterator[Frame]:
-    """Says in `blocked` why an origin stops short of `until`."""
+    """Says in `blocked` why an origin stops short of `until`. Frames that `ran` need nothing beyond it."""
     position = dict(after)
     heads: dict[Origin, Frame] = {}
 
@@ -34,7 +35,8 @@ def in_order(
         peek(origin)
     while heads:
         for frame in sorted(heads.values(), key=attrgetter("timestamp", "origin")):
-            if all(position.get(origin, 0) >= seq for origin, seq in frame.seen.items()):
+            seen = {o: min(seq, until.get(o, 0)) for o, seq in frame.seen.items()} if ran else frame.seen
+            if all(position.get(origin, 0) >= seq for origin, seq in seen.items()):
                 break
         else:
             blocked.update(dict.fromkeys(heads, "waiting"))

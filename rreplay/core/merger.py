@@ -6,19 +6,21 @@ refuses a batch, bare seals and `enter_local` may go on, and the same batch is s
 """
 
 import re
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.clock import HybridClock
-from rreplay.core.coalesce import by_key
+from rreplay.core.coalesce import Fold, by_key, can_fold, repeats_much
 from rreplay.core.contests import Contests
 from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind
 from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
 from rreplay.core.guards import Guard, guards_for
 from rreplay.core.history import History
 from rreplay.core.inbox import in_order
+from rreplay.core.rewind import Half
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.steps import Moment
 from rreplay.core.sweeping import Walk
@@ -27,6 +29,8 @@ from rreplay.core.writes import Conflict, Key, Stamp, Write
 
 BATCH_COMMANDS = 2000
 BATCH_BYTES = 1024 * 1024
+FOLD_COMMANDS = 40_000  # about 40 ms of Redis's time
+FOLD_BYTES = 16 * 1024 * 1024
 
 _SPECIAL = NEED_HISTORY | READS_OTHER_KEYS
 _ORDER_ERRORS = re.compile(
@@ -42,6 +46,10 @@ _name, _key = itemgetter(0), itemgetter(1)
 class Server:
     databases: int = 16
     eviction: str = "noeviction"  # the policy in force: none without a memory limit
+
+    def lacks(self, db: int) -> bool:
+        """Redis tells of other missing databases itself, but a Cluster may be sent a whole one."""
+        return db > 0 and self.databases == 1
 
 
 class Merger:
@@ -63,15 +71,23 @@ class Merger:
         self.conflicts: list[Conflict] = []
         self.blocked: dict[Origin, str] = {}
         self.paused = False  # no remote frame is taken
+        self.holds: Callable[[Origin], bool] = lambda _: False  # nor any of these origins'
+        self.limit: Position | None = None  # no other site's frame beyond this is taken
+        self.halves: list[Half] = []  # frames of which a failover kept the start
+        self.homeless: Counter[tuple[str, int]] = Counter()  # writes by site, to databases that are not here
+        self.folds = True  # false where every write must be named in `Batch.causes`
         self.server = server
+        self._rows = rows
         self._frames, self.selector, self._clock = frames, selector, clock
         self._shard = shard_of(origin)
         self._staged: list[tuple[Frame, Selection]] = []
         self._guards: dict[Key, Guard] = {}
         self._probes: dict[Key, bytes] = {}
-        self._in_flight: list[tuple[Frame, Selection]] = []
+        self._in_flight: list[Frame] = []
         self._derived: list[tuple[int, bytes, list[bytes]]] = []
         self._walks: deque[Walk] = deque()
+        self._failures: list[tuple[int, Command]] = []
+        self._is_behind, self._staged_bytes = False, 0
         self._now_ms = 0
 
     @property
@@ -86,7 +102,7 @@ class Merger:
     @property
     def has_work(self) -> bool:
         """Whether to plan again at once."""
-        return bool(self._staged or self._walks or self.contests.can_retire)
+        return bool(self._failures or self._staged or self._walks or self.contests.can_retire)
 
     def rebuild(self, applied: Position, wall_us: int) -> None:
         """Go over the frames that ran before a restart. Their exact order is lost."""
@@ -94,7 +110,7 @@ class Merger:
         for origin in applied:
             start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
             self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
-        for frame in in_order(self._frames, dict(self.applied), applied, {}):
+        for frame in in_order(self._frames, dict(self.applied), applied, {}, ran=True):
             self._clock.pass_own(frame.timestamp)
             if shard_of(frame.origin) == self._shard:
                 self._enter_ran(frame)
@@ -106,7 +122,7 @@ class Merger:
             self.contests.land()
         self.applied.update(applied)
         self.window.head.update(applied)
-        self._derived, self.conflicts = [], []
+        self._derived, self.conflicts, self.homeless = [], [], Counter()
         for history in self.contests.unsettled.values():
             history.unsure = True
 
@@ -122,7 +138,9 @@ class Merger:
 
     def plan(self, wall_us: int) -> Batch:
         batch, self._now_ms = Batch(), wall_us // 1000
-        self.contests.plan(batch, Moment(self._shard, self._now_ms, self.stable), wall_us)
+        while self._failures:
+            batch.notes.add(*self._failures.pop())
+        self.contests.plan(batch, Moment(self._shard, self._now_ms, self.stable, self.window.floor), wall_us)
         if not self._staged and not self._is_held(wall_us):
             self._stage(wall_us)
         if self._walks:
@@ -133,6 +151,7 @@ class Merger:
                 self._stage(wall_us)  # a queue's next frames are probed on the way
             else:
                 self._guards = {}
+                self._catch_up(batch, wall_us)
         if not self._walks:
             for (db, key), guard in self._guards.items():
                 batch.probes.add(db, [b"@probe", key, *guard])
@@ -155,6 +174,7 @@ class Merger:
             history.content, history.fingerprint = content, fingerprint
         if reply.scanned:
             self._walks[0].scanned(*reply.scanned)
+        self._failures += reply.failures
         self.contests.land()
         self.applied.update(batch.advanced)
         self._probes, self._in_flight, self._derived = reply.probes, [], []
@@ -164,6 +184,47 @@ class Merger:
         self.contests.load(db, keys, self.applied)
         for key in keys:
             self._history(db, key).owes_snapshot = True
+
+    def fetch(self, db: int, keys: list[bytes]) -> None:
+        """The copies here are wrong: ask the other sites for them."""
+        self.contests.load(db, keys, self.applied)
+        for key in keys:
+            self._history(db, key).lacking = True
+
+    def jump(self, applied: Position) -> None:
+        """Redis now holds exactly these frames. A later frame that is concurrent reopens the window."""
+        self._rows.clear()
+        old, self.window = self.window, Window(applied, self._frames, self.selector, self._rows)
+        self.window.unreleased, self.window.reaches = old.unreleased, old.reaches
+        self.applied, self.stable = dict(applied), dict(applied)
+        self.contests = Contests(self.window)
+        self._staged, self._in_flight, self._derived = [], [], []
+        self._guards, self._probes, self.blocked = {}, {}, {}
+        self._walks.clear()
+
+    def _catch_up(self, batch: Batch, wall_us: int) -> None:
+        """Far behind on keys that repeat, one batch takes as many frames as fold into a bounded size."""
+        if not self._is_behind or not self.folds or not any(repeats_much(run[1]) for run in batch.frames):
+            return
+        folds: dict[int, Fold] = {}
+        size = 0
+        while all(can_fold(commands) for _, commands in batch.frames):
+            for db, commands in batch.frames:
+                folds.setdefault(db, Fold()).add(commands)
+            batch.frames.clear()
+            batch.causes.clear()
+            size += self._staged_bytes
+            if (
+                size > FOLD_BYTES
+                or sum(map(len, folds.values())) > FOLD_COMMANDS
+                or len(self.contests) > 1000
+            ):
+                break
+            self._stage(wall_us)
+            if not self._staged or self._guards or self._walks:
+                break
+            self._take_staged(batch)
+        batch.frames[:0] = [(db, fold.commands()) for db, fold in folds.items()]
 
     def _is_held(self, wall_us: int) -> bool:
         return self.paused or bool(self._walks) or self.contests.is_crowded(wall_us)
@@ -189,8 +250,13 @@ class Merger:
         until = {
             o: last
             for o in frames.origins()
-            if o != self.origin and (last := frames.last(o)) > head.get(o, 0)
+            if o != self.origin and (last := frames.last(o)) > head.get(o, 0) and not self.holds(o)
         }
+        if self.limit is not None:
+            site, limit = site_of(self.origin), self.limit
+            until = {
+                o: last if site_of(o) == site else min(last, limit.get(o, 0)) for o, last in until.items()
+            }
         self.blocked, self._guards, commands, size = {}, {}, 0, 0
         for frame in in_order(
             frames, head, until, self.blocked, lambda f: self._clock.observe(f.timestamp, wall_us)
@@ -204,9 +270,14 @@ class Merger:
             if selection.sweeps and not self._has_run(frame):
                 self._sweep_histories(selection.sweeps, ran=False)
                 self._walks += [Walk(s, self.server.databases, self.window.floor) for s in selection.sweeps]
-            if selection.sweeps or commands >= BATCH_COMMANDS or size >= BATCH_BYTES:
+            self._is_behind = commands >= BATCH_COMMANDS or size >= BATCH_BYTES
+            if selection.sweeps or self._is_behind:
                 break
-        self._guards = guards_for(run for f, s in self._staged if not self._has_run(f) for run in s.runs)
+        self._staged_bytes = size
+        runs = (
+            run for frame, selection in self._staged if not self._has_run(frame) for run in selection.runs
+        )
+        self._guards = guards_for(run for run in runs if not self.server.lacks(run[0]))
 
     def _has_run(self, frame: Frame) -> bool:
         """Another shard of this site wrote it, so any slots that it shares came here with its effects."""
@@ -215,12 +286,40 @@ class Merger:
     def _take_staged(self, batch: Batch) -> None:
         for (db, key), guard in self._guards.items():
             batch.guards.add(db, [b"@guard", key, *guard, self._probes[db, key]])
-        self._in_flight, self._staged = self._staged, []
-        for frame, selection in self._in_flight:
+        staged, self._staged = self._staged, []
+        for frame, selection in staged:
+            self._in_flight.append(frame)
             self.window.reopen(frame)
+            for half in self.halves:
+                if (half.origin, half.seq) == (frame.origin, frame.seq):
+                    selection = self._finish_begun(frame, selection, half.has_run(frame), batch)
             self._enter(frame, selection, None if self._has_run(frame) else batch)
             self.window.enter(frame)
             batch.advanced[frame.origin] = frame.seq
+
+    def _finish_begun(self, frame: Frame, selection: Selection, ran: Counter[Key], batch: Batch) -> Selection:
+        """Runs the rest on the keys that have part of the frame, and returns what concerns the others."""
+        begun = set(ran)
+        runs = [(db, [c for c in commands if (db, c[1]) in begun]) for db, commands in selection.runs]
+        self._enter(frame, Selection(runs, []), None)
+        for db, commands in runs:
+            for command in commands:
+                ran[db, command[1]] -= 1
+                if ran[db, command[1]] < 0:
+                    batch.frames.add(db, command)
+                if history := self.contests.get(db, command[1]):
+                    history.unsure = True
+        runs = [(db, [c for c in commands if (db, c[1]) not in begun]) for db, commands in selection.runs]
+        return Selection(runs, selection.sweeps)
+
+    def _refuse_database(self, frame: Frame, db: int, commands: list[Command]) -> None:
+        stamp, error = Stamp.of(frame), b"this Redis has only database 0"
+        writes = [stamp.write(index, command) for index, command in enumerate(commands)]
+        refused = [
+            Conflict(db, w.command[1], "refused", w, None, error) for w in writes if w.kind is not Kind.SIGNAL
+        ]
+        self.conflicts += refused
+        self.homeless[site_of(frame.origin), db] += len(refused)
 
     def _if_needed(self, frame: Frame) -> Selection | None:
         """A frame that has run is opened only if it may concern a contended key."""
@@ -249,7 +348,7 @@ class Merger:
 
     def _sweep_histories(self, sweeps: list[Sweep], ran: bool) -> None:
         for sweep in sweeps:
-            for db, commands in (run for _, selection in self._in_flight for run in selection.runs if ran):
+            for db, commands in (run for f in self._in_flight if ran for run in self.selector.select(f).runs):
                 if sweep.has_database(db):
                     keys = {key for key in map(_key, commands) if not key.startswith(OWN_PREFIX)}
                     self.contests.load(db, keys, self.applied)
@@ -285,6 +384,10 @@ class Merger:
         """Record a frame's writes on contended keys. With a batch, also add what should run."""
         unseen = self.window.unseen_by(frame)
         for db, commands in selection.runs:
+            if self.server.lacks(db):
+                if batch is not None:
+                    self._refuse_database(frame, db, commands)
+                continue
             names = set(map(_name, commands))
             if b"@evicted" in names and batch is not None and not self.server.eviction.startswith("allkeys"):
                 commands = self._without_evictions(commands)

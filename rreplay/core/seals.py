@@ -37,6 +37,14 @@ class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
     origin: Origin
     seq: int
     timestamp: int
+    imports: dict[bytes, SlotRanges] = {}  # atomic slot migrations that are running, by name
+
+
+class Placing(msgspec.Struct, array_like=True, frozen=True):
+    """Puts writes to slots that came from another shard after that shard's."""
+
+    seen: Position
+    timestamp: int
 
 
 class Seal(msgspec.Struct, array_like=True, frozen=True):
@@ -52,6 +60,7 @@ class Seal(msgspec.Struct, array_like=True, frozen=True):
     floor: Position  # where a restart begins to rebuild the window
     holder: str
     facts: dict[str, str]  # kept for the layers above, such as the site's instance id
+    placings: dict[bytes, Placing] = {}  # recorded with the verdicts
 
     @property
     def applied(self) -> Position:

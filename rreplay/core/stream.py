@@ -5,12 +5,13 @@ cut makes the same later ones.
 """
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import hiredis
 import msgpack
 
-from rreplay.core.frames import Command
+from rreplay.core.frames import Command, shard_of
 from rreplay.core.seals import KEY_BYTES, KEY_PREFIX, NONCE_BYTES, Seal, decode_seal
 
 CHUNK_BYTES = 128 * 1024
@@ -81,7 +82,9 @@ def _marker_end(data: bytearray, arguments: int, at: int) -> int | None:
 
 
 class StreamReader:
-    def __init__(self, offset: int) -> None:
+    def __init__(self, offset: int, shard: str | None = None) -> None:
+        """A migration may relay the markers of another shard than `shard`, and those open no echo."""
+        self._shard = shard
         self.offset = offset  # of the first byte that is not yet parsed
         self._buffer = bytearray()
         self._reader = hiredis.Reader()
@@ -114,16 +117,10 @@ class StreamReader:
                 return
         end = self._next_stop()
         commands = _parse(self._reader, buffer, 0, end)
-        if any(buffer.find(word, 0, end) >= 0 for word in _BRACKETS) or self._edge_is_bracket(commands):
-            last = next((c[0] for c in reversed(commands) if c[0] in _BRACKETS), None)
-            self._in_transaction = _BRACKETS[last] if last else self._in_transaction
+        if last := next(filter(_BRACKETS.__contains__, map(itemgetter(0), reversed(commands))), None):
+            self._in_transaction = _BRACKETS[last]
         self._consume(end)
         yield Commands(commands, self.offset)
-
-    @staticmethod
-    def _edge_is_bracket(commands: list[Command]) -> bool:
-        """A read may end inside the word itself."""
-        return bool(commands) and commands[0][0] in _BRACKETS
 
     def _next_stop(self) -> int:
         """The next place that may be a cut or an opening marker."""
@@ -144,7 +141,10 @@ class StreamReader:
         [(_, key, field, value)] = _parse(hiredis.Reader(), self._buffer, 0, end)
         if field != b"seal":
             return False
-        self._seal = decode_seal(value)
+        seal = decode_seal(value)
+        if self._shard not in (None, shard_of(seal.origin)):
+            return False
+        self._seal = seal
         self._closing = _CLOSING % (KEY_BYTES, key, NONCE_BYTES, self._seal.nonce)
         self._searched = 0
         self._consume(end)

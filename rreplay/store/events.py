@@ -10,14 +10,16 @@ from rreplay.store.connection import CALL_TIMEOUT_S, Connection, RedisError
 Events = Counter[tuple[int, bytes, Verdict]]
 
 _SETTING = "notify-keyspace-events"
-_VERDICTS = {b"expired": Verdict.EXPIRED, b"evicted": Verdict.EVICTED}
+_VERDICTS = {b"expired": Verdict.EXPIRED, b"evicted": Verdict.EVICTED, b"hexpired": Verdict.EXPIRED}
 
 
 async def enable_events(connection: Connection) -> bool:
     """Adds the flags that are missing. False if events may have been missed until now."""
     try:
         flags = (await connection.call("CONFIG", "GET", _SETTING))[1].decode()
-        missing = "".join(flag for flag in "Exe" if flag not in flags.replace("A", "xe"))
+        # Redis files a field's expiry among the hash events.
+        wanted = "Exeh" if (await connection.call("COMMAND", "INFO", "hpexpireat"))[0] else "Exe"
+        missing = "".join(flag for flag in wanted if flag not in flags.replace("A", "xeh"))
         if missing:
             await connection.call("CONFIG", "SET", _SETTING, flags + missing)
     except (RedisError, IndexError):
@@ -47,7 +49,7 @@ class Listener:
             case [b"pmessage", _, channel, key]:
                 db, _, event = channel.removeprefix(b"__keyevent@").partition(b"__:")
                 if db.isdigit():
-                    self._events[int(db), key, _VERDICTS[event]] += 1
+                    self._events[~int(db) if event == b"hexpired" else int(db), key, _VERDICTS[event]] += 1
             case [b"smessage", _, nonce]:
                 self._marked[nonce] = self._events if self._complete and self.enabled else None
                 self._events, self._complete = Counter(), self.enabled and self._patterns == len(_VERDICTS)
@@ -56,6 +58,11 @@ class Listener:
                     del self._marked[next(iter(self._marked))]
             case [b"psubscribe", *_]:
                 self._patterns += 1
+
+    def unclaimed(self) -> Events | None:
+        """The events that no batch has taken, for a master that runs no more batches."""
+        marked = [events for events in self._marked.values() if events]
+        return sum(marked, self._events) if self._complete and self.enabled else None
 
     async def until(self, nonce: bytes) -> Events | None:
         """The events between the end of the batch before and the end of this one, if none was missed."""

@@ -20,7 +20,7 @@ def _script(flags: str, body: bytes) -> Script:
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
 
 
-_APPLY = files("rreplay.store").joinpath("apply.lua").read_bytes()
+_APPLY = b"".join(files("rreplay.store").joinpath(name).read_bytes() for name in ("fence.lua", "apply.lua"))
 
 APPLY = _script("allow-cross-slot-keys", _APPLY)
 SEAL = _script("allow-cross-slot-keys,allow-oom", _APPLY)

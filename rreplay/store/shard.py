@@ -5,6 +5,7 @@ replaces it, so whoever runs a batch fences every other agent and every late cop
 """
 
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgpack
@@ -13,12 +14,16 @@ from rreplay import rdb
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.commands import KeySpec
 from rreplay.core.merger import Server
-from rreplay.core.seals import Seal, decode_seal
+from rreplay.core.seals import Seal, decode_seal, encode_seal
+from rreplay.core.slots import spelled
 from rreplay.errors import UserError
 from rreplay.store import script
 from rreplay.store.connection import Connection, RedisError, info_fields, parse_info
+from rreplay.store.transaction import run_transaction, suits
 
 LEASE_S = 3.0
+_MOVING = "BUSY slots are moving to another shard"
+_RELEASED_S = 1e9  # a holder that lets go sets the time of renewal to 1970
 
 
 class LeaseLost(Exception):
@@ -30,13 +35,19 @@ class Stored(NamedTuple):
     nonce: bytes
     idle_s: float  # since its holder last renewed it
 
+    @property
+    def released(self) -> bool:
+        return self.idle_s > _RELEASED_S
+
 
 class Shard:
     def __init__(self, connection: Connection, own_key: bytes, info: dict[str, str]) -> None:
         self.connection, self.own_key = connection, own_key
         self.dialect = rdb.dialect_of(info)
         self.is_cluster = info.get("cluster_enabled") == "1"
-        self.nonce = b""
+        self.nonce = self._sent = b""
+        self.disturbed = False  # a batch was refused because slots are moving
+        self.homeless = False  # the own key has gone with its slot
         self.renewed_at = time.monotonic()
         self.function_errors: list[str] = []
         if self.dialect.version < (7, 0):
@@ -69,10 +80,17 @@ class Shard:
         # An agent that was frozen cannot know that nobody took over before the key was flushed.
         began = time.monotonic()
         may_create = began - self.renewed_at < LEASE_S
-        arguments = script.arguments(self.own_key, self.nonce, may_create, seal, runs)
-        reply = await self._evaluate(script.APPLY if batch.writes else script.SEAL, arguments)
+        arguments = partial(script.arguments, self.own_key, self.nonce, may_create, seal)
+        fence = [spelled(seal.slots).encode()] if self.is_cluster and runs else []
+        result, self._sent = None, seal.nonce
+        if not self.is_cluster and suits(runs):
+            closing = ("EVAL", script.SEAL.source, 0, *arguments([]))
+            opening = encode_seal(seal)
+            result = await run_transaction(self.connection, self.own_key, self.nonce, opening, runs, closing)
+        code = script.APPLY if batch.writes else script.SEAL
+        reply, failures = result or (await self._evaluate(code, arguments(runs) + fence), [])
         self.nonce, self.renewed_at = seal.nonce, began
-        return Reply.parse(msgpack.unpackb(reply, raw=True))
+        return Reply.parse(msgpack.unpackb(reply, raw=True))._replace(failures=failures)
 
     async def renew(self) -> bool:
         """False if the own key is gone or another agent's."""
@@ -82,7 +100,8 @@ class Shard:
         return renewed
 
     async def release(self) -> None:
-        await self._evaluate(script.RENEW, [self.own_key, self.nonce, b"0"])
+        for nonce in {self.nonce, self._sent}:  # a batch may still be in flight
+            await self._evaluate(script.RENEW, [self.own_key, nonce, b"0"])
 
     async def _evaluate(self, code: script.Script, arguments: list[bytes]) -> Any:
         try:
@@ -95,6 +114,10 @@ class Shard:
         except RedisError as error:
             if error.code == "FENCED":
                 raise LeaseLost(str(error)) from None
+            self.homeless = self.homeless or "non local key" in str(error)
+            if self.homeless or str(error).startswith(_MOVING):
+                self.disturbed = True
+                raise RedisError(_MOVING) from None
             raise
 
     async def mark_start(self) -> tuple[dict[str, str], bool]:

@@ -1,0 +1,212 @@
+"""One Cluster shard's part in moving slots.
+
+Outgoing: a migration's DEL stays at this site, and writes at a slot's new owner follow those at the old one.
+Incoming: Redis refuses a whole batch once one of its slots moves. When the layout has come to rest the
+term ends, and the next one begins with the holdings rearranged.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from rreplay.agent.context import Context, wall_us
+from rreplay.agent.survey import Answer, Question, Survey
+from rreplay.agent.tail import Tail
+from rreplay.agent.term import Term
+from rreplay.core import holdings
+from rreplay.core.capture import Stretch
+from rreplay.core.commands import UNJUDGED
+from rreplay.core.frames import Command, Position, SlotRanges, covers, shard_of, site_of
+from rreplay.core.holdings import Holding, holdings_of
+from rreplay.core.imports import is_arrival
+from rreplay.core.seals import Placing, Seal, Verdict
+from rreplay.core.slots import shared_slots, slot_mask, slots_in, slots_of, without
+from rreplay.store.connection import Connection
+from rreplay.store.own_keys import find_own_keys
+from rreplay.store.shard import LeaseLost
+from rreplay.store.topology import Layout, own_layout
+
+_POLL_S = 0.2
+_TURN_S = 0.01
+
+log = logging.getLogger(__name__)
+
+
+class Rearranged(Exception):
+    """Ends a term, but not the lease."""
+
+
+class Resharding:
+    def __init__(self, context: Context, shard: str, survey: Survey) -> None:
+        self.connection: Connection | None = None  # to the master of the moment, if the shard still has one
+        self.limit: Position | None = None
+        self._context, self._shard, self._survey = context, shard, survey
+        self._site = context.config.site
+        self._others: list[Holding] = []
+        self._theirs: list[Holding] = []
+        self._strays: dict[bytes, Seal] = {}
+        self._owned: SlotRanges | None = None  # as of the last arrangement
+
+    async def _layout(self) -> Layout:
+        return await own_layout(self.connection) if self.connection else Layout(())
+
+    async def review(self, tail: Tail, stretch: Stretch, verdicts: bytes) -> bytes:
+        """Corrects the verdicts for migrations, and places the stretch."""
+        if stretch.unjudged:
+            verdicts = await self._without_migrations(tail, stretch, verdicts)
+        if stretch.foreign:
+            answers = await self._await_turn(tail, stretch.foreign)
+            if not stretch.recorded:
+                stretch.placing = self._placing(stretch, answers)
+        return verdicts
+
+    async def _without_migrations(self, tail: Tail, stretch: Stretch, verdicts: bytes) -> bytes:
+        settled, capture = (await self._layout()).settled, tail.capture
+        quiet = capture.imports is not None and not capture.imports.has_arrivals
+        if quiet and not stretch.foreign and not without(stretch.seal.slots, settled):
+            return verdicts
+        await tail.catch_up()
+        commands = stretch.unjudged_commands()
+        slots, mask = slots_of([command[1] for _, command in commands]), slot_mask(settled)
+        later: dict[tuple[int, bytes], deque[Command]] = {}
+        for db, command in capture.unreleased(set(slots), stretch):
+            later.setdefault((db, command[1]), deque()).append(command)
+        result = bytearray(verdicts)
+        doubtful: dict[tuple[int, bytes], int] = {}
+        for index, ((db, command), slot) in enumerate(zip(commands, slots, strict=True)):
+            following = later[db, command[1]]
+            while following.popleft()[0] != UNJUDGED:
+                pass
+            if is_arrival(command) or (following and is_arrival(following[0])):
+                result[index] = Verdict.LOCAL  # the key came, or it went and came back
+            elif not following and not mask[slot]:
+                doubtful[db, command[1]] = index
+        if doubtful:
+            for answer in await self._survey.ask(Question(self._shard, keys=list(doubtful)), tail):
+                for key in answer.moved_here:
+                    result[doubtful[key]] = Verdict.LOCAL
+        return bytes(result)
+
+    async def _await_turn(self, tail: Tail, slots: set[int], adopting: bool = False) -> list[Answer]:
+        """Until the shards that had these slots before have released what was written to them there."""
+        survey, due = self._survey, dict[str, int]()
+        try:
+            while True:
+                settled = (await self._layout()).settled
+                answers = await survey.ask(Question(self._shard, slots, adopting=adopting), tail)
+                blockers = {answer.shard for answer in answers if _blocks(answer, settled, due)}
+                if not blockers:
+                    return answers
+                if not adopting:
+                    survey.waits_for[self._shard] = blockers
+                    if self._must_go_first(blockers, answers):
+                        arrivals = {(db, c[1]) for db, c in tail.capture.unreleased(slots) if is_arrival(c)}
+                        survey.early_arrivals[self._shard] = arrivals
+                        return answers
+                await tail.keep_lease()
+                await asyncio.sleep(_TURN_S)
+        finally:
+            if not adopting:
+                survey.waits_for.pop(self._shard, None)
+
+    def _must_go_first(self, blockers: set[str], answers: list[Answer]) -> bool:
+        """Slots that moved both ways within one stretch leave shards waiting for each other."""
+        waits, reached = {answer.shard: answer.waits_for for answer in answers}, set(blockers)
+        while more := set[str]().union(*(waits.get(shard, ()) for shard in reached)) - reached:
+            reached |= more
+        return self._shard == min(reached)
+
+    def _placing(self, stretch: Stretch, answers: list[Answer]) -> Placing:
+        seal, clock = stretch.seal, self._context.clock
+        records = [*holdings_of(seal), *(holding for answer in answers for holding in answer.holdings)]
+        reached = [group.applied for group in holdings.resolve(stretch.foreign, records, self._site)]
+        if seal.slots or not reached:
+            reached.append(holdings.remote(seal.seen, self._site))
+        local = {origin: seq for origin, seq in seal.seen.items() if site_of(origin) == self._site}
+        seen = holdings.furthest([holdings.nearest(reached), local, *(a.released for a in answers)])
+        for answer in answers:
+            clock.pass_own(answer.timestamp)
+        return Placing(seen, clock.now(wall_us()))
+
+    def resume(self, seal: Seal | None, slots: SlotRanges) -> None:
+        """With a new lease. Stored holdings wait for a survey, since they may have changed hands."""
+        self._others = holdings_of(seal)[1:] if seal else []
+        self._owned, self.limit = (None, {}) if self._others or not slots else (slots, None)
+
+    async def watch(self, term: Term, announced: Callable[[], SlotRanges]) -> None:
+        """For the life of a term, which it ends. `announced` is what the Cluster says that the shard owns."""
+        tail, shard, previous = term.tail, term.tail.shard, None
+        if self._strays:
+            await shard.connection.pipeline([("DEL", key) for key in self._strays])
+            self._strays = {}
+        while True:
+            await asyncio.sleep(_POLL_S)
+            if self._owned is not None and self.limit is not None and covers(term.merger.applied, self.limit):
+                break
+            if not (self._others or shard.disturbed or announced() != term.master.slots):
+                continue
+            layout, before = await self._layout(), previous
+            if (previous := layout) != before:
+                continue
+            if shard.homeless:
+                if layout.settled:
+                    raise LeaseLost("its own key has moved with a slot")
+            elif layout.settled != self._owned:
+                await self._look_around(term, layout)
+                break
+            elif self._others and self.limit is None:
+                await self._drop_adopted(tail)
+            shard.disturbed = False
+        tail.interrupt(Rearranged())
+
+    async def _look_around(self, term: Term, layout: Layout) -> None:
+        tail, backlog = term.tail, self._context.backlog
+        gained = set(slots_in(without(layout.settled, term.master.slots)))
+        answers = await self._await_turn(tail, gained, adopting=True)
+        released = holdings.furthest(answer.released for answer in answers)
+        while any(backlog.last(origin) < seq for origin, seq in released.items()):
+            await asyncio.sleep(_TURN_S)
+        found = await find_own_keys(tail.shard.connection, layout.settled, set())
+        self._strays = {key: seal for key, seal in found.seals.items() if key != tail.shard.own_key}
+        self._theirs = [holding for answer in answers for holding in (*answer.holdings, *answer.strays)]
+        self._owned = layout.settled
+
+    async def _drop_adopted(self, tail: Tail) -> None:
+        adopted = [
+            Holding(shared_slots(holding.slots, answer.settled), holding.applied, holding.floor)
+            for answer in await self._survey.ask(Question(self._shard), tail)
+            for holding in answer.holdings
+        ]
+        self._others = holdings.still_needed(self._others, adopted, self._site)
+        tail.facts[holdings.FACT] = holdings.as_fact(self._others)
+        if not self._others:
+            tail.request_seal()
+
+    def rearrange(self, term: Term) -> Holding:
+        """Once the term has ended: the holding that the next one applies frames to."""
+        assert self._owned is not None
+        merger, backlog = term.merger, self._context.backlog
+        mine = [Holding(term.master.slots, merger.applied, merger.restart_floor), *self._others]
+        mine += [holding for seal in self._strays.values() for holding in holdings_of(seal)]
+        active, self._others, self.limit = holdings.arrange(mine, self._theirs, self._owned, self._site)
+        self._theirs = []
+        term.tail.facts[holdings.FACT] = holdings.as_fact(self._others)
+        # The other shards' writes came here with the keys.
+        local = {
+            origin: merger.applied.get(origin, 0)
+            if shard_of(origin) == shard_of(merger.origin)
+            else backlog.last(origin)
+            for origin in {*backlog.origins(), *merger.applied}
+            if site_of(origin) == self._site
+        }
+        log.info("shard %s now has %d slots", self._shard, len(slots_in(self._owned)))
+        return Holding(active.slots, active.applied | local, active.floor)
+
+
+def _blocks(answer: Answer, settled_here: SlotRanges, due: dict[str, int]) -> bool:
+    if shared_slots(answer.settled, settled_here):
+        return True  # it has yet to hear that it lost them, and will then delete its copies
+    settled, importing = slot_mask(answer.settled), slot_mask(answer.importing)
+    left = any(not (settled[slot] or importing[slot]) for slot in answer.pending)
+    return left and answer.safe_offset < due.setdefault(answer.shard, answer.offset)

@@ -1,0 +1,139 @@
+"""Asks every shard of this site, whichever agent tails it, about slots that are changing hands."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+import msgspec
+
+from rreplay.agent.context import Context
+from rreplay.agent.tail import Tail
+from rreplay.core.frames import Position, SlotRanges
+from rreplay.core.holdings import Holding, holdings_of
+from rreplay.core.imports import is_arrival
+from rreplay.core.slots import slot_mask, slots_of, united
+from rreplay.link.calls import CallError
+from rreplay.store.connection import RedisError
+from rreplay.store.own_keys import find_own_keys
+from rreplay.store.topology import own_layout
+
+_CALL = "survey"
+_ROUND_S = 1.5  # well within the lease, which is renewed between rounds
+_RETRY_S = 0.05
+
+
+class Question(msgspec.Struct, frozen=True):
+    asker: str
+    slots: set[int] = set()
+    keys: list[tuple[int, bytes]] = []
+    adopting: bool = False  # also look for own keys that came with a slot
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """As of a moment after the question."""
+
+    shard: str
+    settled: SlotRanges
+    importing: SlotRanges
+    offset: int
+    safe_offset: int
+    released: Position
+    timestamp: int
+    holdings: list[Holding]
+    strays: list[Holding]
+    pending: set[int]  # of the slots asked about, those with writes that are in no released frame
+    moved_here: set[tuple[int, bytes]]  # of the keys asked about
+    waits_for: set[str]
+
+
+class Survey:
+    def __init__(self, context: Context) -> None:
+        self.tails: dict[str, Tail] = {}
+        self.shards: set[str] = set()  # those that must answer
+        self.waits_for: dict[str, set[str]] = {}
+        self.early_arrivals: dict[str, set[tuple[int, bytes]]] = {}  # released before their source's DEL
+        self._context = context
+        context.mesh.serve(_CALL, self._serve)
+
+    async def ask(self, question: Question, tail: Tail) -> list[Answer]:
+        """Waits until every shard has answered, and keeps the asker's lease meanwhile."""
+        while True:
+            answers: list[Answer] = []
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ROUND_S), asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._answer_all(question, answers))
+                    for agent in self._context.mesh.agents(self._context.config.site):
+                        if agent != self._context.agent_id:
+                            tasks.create_task(self._ask_agent(agent, question, answers))
+            if self.shards <= {question.asker, *(answer.shard for answer in answers)}:
+                return answers
+            await tail.keep_lease()
+            await asyncio.sleep(_RETRY_S)
+
+    async def _ask_agent(self, agent: str, question: Question, answers: list[Answer]) -> None:
+        context, request = self._context, msgspec.msgpack.encode(question)
+        with suppress(CallError):
+            async with aclosing(context.mesh.call(context.config.site, _CALL, request, agent)) as replies:
+                async for reply in replies:
+                    answers += msgspec.msgpack.decode(reply, type=list[Answer])
+
+    async def _serve(self, site: str, request: Any) -> AsyncGenerator[bytes, None]:
+        if site == self._context.config.site:
+            answers: list[Answer] = []
+            await self._answer_all(msgspec.msgpack.decode(request, type=Question), answers)
+            yield msgspec.msgpack.encode(answers)
+
+    async def _answer_all(self, question: Question, answers: list[Answer]) -> None:
+        async def answer(shard: str, tail: Tail) -> None:
+            with suppress(OSError, RedisError):
+                answers.append(await self._answer(shard, tail, question))
+
+        async with asyncio.TaskGroup() as tasks:
+            for shard, tail in self.tails.items():
+                if shard != question.asker:
+                    tasks.create_task(answer(shard, tail))
+
+    async def _answer(self, shard: str, tail: Tail, question: Question) -> Answer:
+        capture, connection = tail.capture, tail.shard.connection
+        settled: SlotRanges = ()
+        importing: SlotRanges = ()
+        present: set[tuple[int, bytes]] = set()
+        strays: list[Holding] = []
+        if not tail.orphaned:
+            layout = await own_layout(connection)
+            settled, importing = layout.settled, layout.importing
+            present = await _present(tail, question.keys, united(settled, importing))
+            if question.adopting and (not tail.newest_seal or layout.owned != tail.newest_seal.slots):
+                keys = await find_own_keys(connection, layout.owned, set())
+                seals = (seal for key, seal in keys.seals.items() if key != tail.shard.own_key)
+                strays = [holding for seal in seals for holding in holdings_of(seal)]
+            await tail.catch_up()
+        arrived, written = set(self.early_arrivals.get(shard, ())), set[tuple[int, bytes]]()
+        for db, command in capture.unreleased(set(slots_of([key for _, key in question.keys]))):
+            (arrived if is_arrival(command) else written).add((db, command[1]))
+        # Where the stream was missed, a key that is here is safer taken for one that moved.
+        moved_here = arrived.intersection(question.keys) | (present if tail.blind else present - written)
+        return Answer(
+            shard,
+            settled,
+            importing,
+            capture.offset,
+            capture.safe_offset,
+            {capture.checkpoint.origin: capture.checkpoint.seq},
+            capture.checkpoint.timestamp,
+            holdings_of(tail.newest_seal) if tail.newest_seal else [],
+            strays,
+            capture.unreleased_slots() & question.slots,
+            moved_here,
+            self.waits_for.get(shard, set()),
+        )
+
+
+async def _present(tail: Tail, keys: list[tuple[int, bytes]], slots: SlotRanges) -> set[tuple[int, bytes]]:
+    mask, names = slot_mask(slots), [key for db, key in keys if db == 0]
+    names = [key for key, slot in zip(names, slots_of(names), strict=True) if mask[slot]]
+    replies = await tail.shard.connection.pipeline(
+        [command for key in names for command in (("ASKING",), ("EXISTS", key))]
+    )
+    return {(0, key) for key, reply in zip(names, replies[1::2], strict=True) if reply == 1}

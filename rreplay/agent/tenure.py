@@ -1,0 +1,187 @@
+"""One hold on a shard's lease at one master: the tail, and a term for each arrangement of its slots."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from rreplay.agent.context import Context, wall_us
+from rreplay.agent.diagnosis import diagnose
+from rreplay.agent.feature import Feature
+from rreplay.agent.judge import Judge
+from rreplay.agent.leases import ADDRESS_FACT, Leases
+from rreplay.agent.resharding import Rearranged, Resharding
+from rreplay.agent.resume import RULES_FACT, Start, begin_added, resume, rules_digest
+from rreplay.agent.tail import Tail
+from rreplay.agent.term import Term
+from rreplay.backlog.rows import DiskRows
+from rreplay.core import holdings, rewind, seals
+from rreplay.core.batch import Batch
+from rreplay.core.capture import Capture
+from rreplay.core.frames import site_of
+from rreplay.core.holdings import Holding
+from rreplay.core.merger import Merger, Server
+from rreplay.core.seals import Seal, decode_seal, encode_seal
+from rreplay.core.selection import Selector
+from rreplay.store.connection import Connection
+from rreplay.store.events import Listener, enable_events
+from rreplay.store.own_keys import NODE_FACT
+from rreplay.store.shard import Shard, Stored, eviction_policy
+from rreplay.store.topology import Master, Seat
+
+_SAVE_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class SavedSeal:
+    """A copy on disk, for when the own key is flushed while no agent runs."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.directory, self._path = directory, directory / "seal"
+
+    def load(self) -> Seal | None:
+        return decode_seal(self._path.read_bytes()) if self._path.exists() else None
+
+    def save(self, seal: Seal) -> None:
+        fresh = self._path.with_suffix(".new")
+        fresh.write_bytes(encode_seal(seal))
+        fresh.replace(self._path)
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    async def keep(self, tail: Tail) -> None:
+        saved = None
+        while True:
+            if tail.last_seal is not saved and (saved := tail.last_seal):
+                self.save(saved)
+            await asyncio.sleep(_SAVE_S)
+
+
+class Tenure:
+    def __init__(
+        self,
+        context: Context,
+        seat: Seat,
+        shard: Shard,
+        saved: SavedSeal,
+        resharding: Resharding,
+        leases: Leases,
+    ) -> None:
+        self._context, self._seat, self._shard = context, seat, shard
+        self._saved, self._resharding, self._leases = saved, resharding, leases
+        self._wake = asyncio.Event()
+
+    async def attach(
+        self, name: str, stored: Stored | None, seal: Seal | None, info: dict[str, str], all_framed: bool
+    ) -> Tail:
+        context = self._context
+        start = await resume(context, self._shard, f"{context.config.site}/{name}", seal, info, all_framed)
+        if start.halves or any(seq < context.backlog.last(o) for o, seq in (start.kept or {}).items()):
+            log.info("Redis at %s lacks writes that this site has shipped", self._seat.node)
+        return await self._follow(name, start, seal)
+
+    async def attach_added(self, name: str, seal: Seal | None) -> Tail:
+        context, site = self._context, self._context.config.site
+        start = await begin_added(self._shard, f"{site}/{name}", seal if seal and not seal.slots else None)
+        if start.has_data:
+            log.warning(
+                "Redis at %s got keys before an agent followed it; run `rreplay verify`", self._seat.node
+            )
+        local = {o: context.backlog.last(o) for o in context.backlog.origins() if site_of(o) == site}
+        now, holder = context.clock.now(wall_us()), context.agent_id
+        seal = Seal(
+            seals.VERSION, b"", start.origin, now, (), local, {}, {}, start.checkpoint, {}, holder, {}
+        )
+        self._saved.save(seal)
+        return await self._follow(name, start, seal)
+
+    async def _follow(self, name: str, start: Start, seal: Seal | None) -> Tail:
+        context, shard, connection = self._context, self._shard, self._shard.connection
+        with ExitStack() as on_failure:
+            on_failure.callback(start.replica.close)
+            listener = Listener(on_failure.enter_context(closing(await Connection.open(connection.node))))
+            judge = Judge(connection, listener, seal.facts.get("totals", "") if seal else "")
+            capture = Capture(start.checkpoint, context.rules, await shard.key_specs(), shard.is_cluster)
+            tail = Tail(context, shard, start, capture, judge, self._wake.set, seal)
+            tail.review = self._resharding.review if shard.is_cluster else None
+            connection.on_close = lambda: tail.interrupt(connection.error)
+            listener.connection.on_close = lambda: tail.interrupt(listener.connection.error)
+            # The stream has the last seal even if a flush or an eviction took the own key.
+            await tail.catch_up()
+            on_failure.pop_all()
+        self._name, self._tail, self._listener = name, tail, listener
+        return tail
+
+    async def run(
+        self,
+        stored: Stored | None,
+        terms: dict[str, Term],
+        features: list[Feature],
+        seat: Callable[[], Seat],
+        begun: Callable[[Term], None],
+    ) -> None:
+        holding = await self._prepare(stored)
+        while True:
+            with ExitStack() as stack:
+                stack.callback((rows := DiskRows(self._saved.directory / "window.sqlite")).clear)
+                term = terms[self._name] = await self._open_term(holding, rows)
+                try:
+                    begun(term)
+                    async with asyncio.TaskGroup() as tasks:
+                        for feature in features:
+                            tasks.create_task(feature.attend(term))
+                        if self._shard.is_cluster:
+                            tasks.create_task(self._resharding.watch(term, lambda: seat().layout.owned))
+                        tasks.create_task(self._saved.keep(term.tail))
+                        tasks.create_task(term.run())
+                except* Rearranged:
+                    holding = self._resharding.rearrange(term)
+                finally:
+                    del terms[self._name]
+
+    async def _prepare(self, stored: Stored | None) -> Holding:
+        context, shard, tail = self._context, self._shard, self._tail
+        await enable_events(shard.connection)
+        self._listener.subscribe(shard.own_key)
+        self._listener.enabled = await enable_events(shard.connection)
+        seal, start = tail.newest_seal, tail.start
+        holding = Holding(self._seat.layout.owned, {}, {})
+        if seal:
+            tail.facts = dict(seal.facts)
+            context.clock.pass_own(seal.timestamp)
+            slots = seal.slots if shard.is_cluster and start.history == "unbroken" else holding.slots
+            holding = Holding(slots, seal.applied | (start.kept or {}), seal.floor)
+        if start.history != "unbroken":
+            tail.facts.pop(holdings.FACT, None)
+        halves = [*rewind.halves_of(tail.facts), *start.halves]
+        tail.facts |= diagnose(start, stored.seal if stored else None, tail.facts) | {
+            NODE_FACT: self._seat.node_id,
+            ADDRESS_FACT: self._leases.address(shard),
+            RULES_FACT: rules_digest(context),
+            rewind.FACT: rewind.as_fact([h for h in halves if h.seq > holding.applied.get(h.origin, 0)]),
+        }
+        self._resharding.resume(seal if holdings.FACT in tail.facts else None, holding.slots)
+        await tail.judge_stretches()
+        shard.take(stored)
+        return holding
+
+    async def _open_term(self, holding: Holding, rows: DiskRows) -> Term:
+        context, shard, tail, capture = self._context, self._shard, self._tail, self._tail.capture
+        applied = holding.applied | {capture.framed.origin: capture.framed.seq}
+        for _ in range(2):  # the second records the first one's verdicts
+            await tail.seal(Batch(), holding.slots, applied, holding.floor)
+            applied[capture.checkpoint.origin] = capture.checkpoint.seq
+        server = Server(await shard.database_count(), eviction_policy(await shard.connection.info("memory")))
+        selector = Selector(context.opener, context.rules, holding.slots)
+        merger = Merger(tail.origin, holding.floor, context.backlog, selector, rows, context.clock, server)
+        merger.limit, merger.halves = self._resharding.limit, rewind.halves_of(tail.facts)
+        merger.rebuild(applied, wall_us())
+        merger.enter_local(
+            [frame for frame in tail.take_frames() if frame.seq > applied.get(frame.origin, 0)]
+        )
+        master = Master(self._name, self._seat.node, holding.slots, shard.own_key)
+        return Term(context, master, tail, merger, self._wake)
