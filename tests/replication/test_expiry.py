@@ -1,5 +1,6 @@
 """Deadlines and evictions never destroy what another site renewed."""
 
+import contextlib
 import time
 
 import pytest
@@ -102,7 +103,9 @@ def test_a_fixed_window_counter_always_ends_with_a_deadline(new_pair, delay):
 
     wait_until(counted)
     group.barrier()
-    wait_until(lambda: not dump(a) and not dump(b), PATIENCE, "every counter to expire")
+    with contextlib.suppress(TimeoutError):  # the next line shows what is left
+        wait_until(lambda: not dump(a) and not dump(b), PATIENCE)
+    assert (dump(a), dump(b)) == ({}, {})
     assert settled(group) == {}
 
 
@@ -167,13 +170,33 @@ def test_caches_at_their_memory_limit_keep_replicating(new_pair, policy):
     a, b = group = new_pair(a=cache(policy), b=cache(policy))
     for site in group:
         fill(group, site, site.name, 8000)
-    assert all(site.redis.admin.info("stats")["evicted_keys"] for site in group)
+    # The site that fills first makes room at the other too.
+    assert sum(site.redis.admin.info("stats")["evicted_keys"] for site in group) > 8000
     assert 500 < len(settled(group)) < 8000
     for site in group:
         site.redis.admin.config_set("maxmemory", "20mb")
     run(a, "INCR n")
     run(b, "INCR n")
     assert settled(group)["n"] == "2"
+
+
+def test_a_volatile_peer_evicts_only_keys_with_a_deadline(new_pair):
+    a, b = group = new_pair(
+        a=cache("allkeys-random"), b=("--maxmemory", "1gb", "--maxmemory-policy", "volatile-lru")
+    )
+    run(b, ";".join(f"SET kept{n} 1; SET brief{n} 1 EX 9000" for n in range(200)))
+    group.wait_equal()
+    fill(group, a, "a", 8000)
+    a.redis.admin.config_set("maxmemory", "20mb")
+    group.barrier(PATIENCE)
+    group.barrier(PATIENCE)
+
+    def named(site, prefix):
+        return set(site.redis.admin.keys(f"{prefix}*"))
+
+    assert len(named(a, "kept")) < len(named(b, "kept")) == 200
+    assert len(named(b, "brief")) < 200
+    assert named(a, "brief") == named(b, "brief")
 
 
 def test_evictions_do_not_reach_a_peer_that_never_evicts(new_pair):

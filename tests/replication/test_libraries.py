@@ -62,24 +62,23 @@ def test_rq_runs_each_job_of_both_sites_once(lab, new_pair, tmp_path):
     wait_until(lambda: all(job.is_finished for job in jobs.values()), PATIENCE, "every job to be finished")
     assert [job.return_value() for job in jobs.values()] == [name.upper() for name in jobs]
     settled(group)
-    worker.stop()
+    worker.kill()
     settled(group)
     assert sorted(done.read_text().split()) == sorted(jobs)
     assert (len(queues[a]), queues[a].finished_job_registry.count) == (0, len(jobs))
 
 
 def test_celery_runs_each_task_of_both_sites_once(lab, new_pair, tmp_path):
-    _, b = group = new_pair()
+    _, b = group = new_pair(settings={"publish": ["celery-task-meta-*"]})
     done = tmp_path / "done"
     worker = start_worker(lab, b, "celery", "-A", "library_jobs", "worker", "--pool", "solo")
     apps = {site: celery.Celery(broker=site.redis.url, backend=site.redis.url) for site in group}
     tasks = produce_at_both(
         group, worker, done, lambda site, name: apps[site].send_task("record", (str(done), name))
     )
-    wait_until(lambda: all(task.ready() for task in tasks.values()), PATIENCE, "every result")
     assert [task.get(timeout=PATIENCE) for task in tasks.values()] == [name.upper() for name in tasks]
     settled(group)
-    worker.stop()
+    worker.kill()
     assert not {"celery", "unacked", "unacked_index"} & settled(group).keys()
     assert sorted(done.read_text().split()) == sorted(tasks)
 

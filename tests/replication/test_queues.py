@@ -137,6 +137,28 @@ def test_one_consumer_gets_each_member_of_a_sorted_set_once(pair):
     assert settled(pair) == {}
 
 
+@pytest.mark.parametrize("kind", ["list", "stream"])
+def test_no_job_is_lost_or_repeated_while_agents_are_killed(lab, kind):
+    group = lab.sites("a", "b", "c")
+    run(group["a"], "XGROUP CREATE events workers $ MKSTREAM")
+    group.wait_equal()
+    consumer = group["b"].client()
+
+    def write(client, job):
+        client.rpush("jobs", job) if kind == "list" else client.xadd("events", {"job": job})
+        if job in ("a60", "b120", "c180"):
+            group[job[0]].agent.kill()
+            group[job[0]].agent.start(wait=False)
+
+    def take():
+        if kind == "list":
+            return consumer.lpop("jobs", 2) or []
+        entries = dict(consumer.xreadgroup("workers", "w", {"events": ">"}, count=2)).get(b"events", [])
+        return [fields[b"job"] for _, fields in entries]
+
+    assert Counter(consume_while_producing(group, write, take)) == Counter(all_jobs("a", "b", "c"))
+
+
 def test_a_capped_list_keeps_what_only_the_other_site_has_seen(pair):
     a, b = pair
     run(a, "LPUSH log 1 2 3")
