@@ -93,3 +93,11 @@ groups:
         annotations:
           summary: "`rreplay status` has listed a problem for 15 minutes."
           runbook: docs/runbook.md#rreplayproblem
+
+      - alert: RreplayDrift
+        expr: rreplay_verify_differing_keys > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Keys differ between two sites."
+          runbook: docs/runbook.md#rreplaydrift

@@ -161,3 +161,16 @@ tests:
             exp_annotations:
               summary: "`rreplay status` has listed a problem for 15 minutes."
               runbook: docs/runbook.md#rreplayproblem
+
+  - interval: 1m
+    input_series:
+      - {series: 'rreplay_verify_differing_keys{instance="good", peer="us"}', values: "0x40"}
+      - {series: 'rreplay_verify_differing_keys{instance="bad", peer="us"}', values: "2x40"}
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: RreplayDrift
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, peer: "us"}
+            exp_annotations:
+              summary: "Keys differ between two sites."
+              runbook: docs/runbook.md#rreplaydrift

@@ -3,17 +3,32 @@
 from rreplay.config import Config
 from rreplay.core.effects import OWN_PREFIX
 
-COMMANDS = (
-    *("psync", "replconf", "info", "time", "ping", "select", "command", "client|setname", "config|get"),
-    *("eval", "evalsha", "psubscribe", "ssubscribe", "spublish"),
-)
-CLUSTER_COMMANDS = ("asking", "cluster|nodes", "cluster|myid")
-DATA_SAMPLES = ("set", "del", "hset", "hget", "restore", "dump", "scan", "pexpireat", "rpush", "xadd")
+_KEY = OWN_PREFIX.decode()
+
+# Each with arguments that fit it, for asking Redis whether it would be allowed.
+COMMANDS = {
+    **dict.fromkeys(("replconf", "info", "time", "ping", "command"), ""),
+    **dict.fromkeys(("select", "client|setname", "config|get"), "0"),
+    **dict.fromkeys(("psync", "eval", "evalsha"), "0 0"),
+    **dict.fromkeys(("multi", "exec", "unwatch", "function|list"), ""),
+    "watch": _KEY,
+    "psubscribe": "__keyevent@*__:expired",
+    "ssubscribe": _KEY,
+    "spublish": f"{_KEY} 0",
+}
+CLUSTER_COMMANDS = dict.fromkeys(("asking", "cluster|nodes", "cluster|myid"), "")
+DATA_SAMPLES = {
+    **dict.fromkeys(("del", "dump", "scan"), _KEY),
+    **dict.fromkeys(("set", "hget", "pexpireat", "rpush"), f"{_KEY} 0"),
+    **dict.fromkeys(("hset", "restore", "zadd"), f"{_KEY} 0 0"),
+    "xadd": f"{_KEY} * 0 0",
+}
 """Enough of the data commands to tell whether a user has their categories."""
 
 # A remote flush is applied key by key, so the agent never needs these.
 _NEVER = ("flushall", "flushdb", "swapdb", "migrate", "keys")
-_OWN = OWN_PREFIX.decode() + "*"
+_EVENTS = [f"__keyevent@*__:{event}" for event in ("expired", "evicted", "hexpired")]
+_OWN = _KEY + "*"
 
 
 def _patterns(globs: tuple[str, ...]) -> list[str]:
@@ -24,7 +39,7 @@ def _patterns(globs: tuple[str, ...]) -> list[str]:
 def acl_rules(config: Config, cluster: bool, config_set: bool) -> list[str]:
     include = config.filter.include
     keys = [_OWN, *_patterns(include)] if include and "*" not in include else ["*"]
-    channels = ["__keyevent@*__:expired", "__keyevent@*__:evicted", _OWN, *_patterns(config.publish)]
+    channels = [*_EVENTS, _OWN, *_patterns(config.publish)]
     commands = [*COMMANDS, *(CLUSTER_COMMANDS if cluster else ())]
     commands += ["publish"] * bool(config.publish) + ["config|set"] * config_set
     commands += ["wait"] * bool(config.ship_after_replicas)

@@ -34,6 +34,7 @@ class ServerFacts:
     denied: list[str]
     may_configure: bool
     clock_lead_s: float
+    expires_fields: bool = False
 
 
 def _judge(check: str, subject: str, detail: str, fix: str | None, fatal: bool = False) -> Finding:
@@ -125,7 +126,8 @@ def _min_replicas(facts: ServerFacts) -> Finding:
 
 def _events(facts: ServerFacts) -> Finding:
     flags = facts.settings["notify-keyspace-events"]
-    missing = "".join(flag for flag in "Exe" if flag not in flags.replace("A", "xe"))
+    wanted = "Exeh" if facts.expires_fields else "Exe"
+    missing = "".join(flag for flag in wanted if flag not in flags.replace("A", "xeh"))
     if not missing or facts.may_configure:
         return Finding("keyspace events", facts.name, "ok", "the agent turns them on" if missing else "on")
     detail = "off, so an expiry cannot be told from a client's DEL"
@@ -134,8 +136,8 @@ def _events(facts: ServerFacts) -> Finding:
     )
 
 
-def check_disk(config: Config, free: int, used: int, sites: int) -> Finding:
-    wanted = config.disk_budget or config.backlog_size * sites
+def check_disk(config: Config, free: int, used: int, rings: int) -> Finding:
+    wanted = config.disk_budget or config.backlog_size * rings
     fix = "free space, or set disk_budget; when the disk is short, the rings cover a shorter outage"
     detail = f"{human_size(free)} free; the rings may grow to {human_size(wanted)}"
     return _judge("disk", str(config.data_dir), detail, fix if free + used < wanted else None)

@@ -21,6 +21,7 @@ Command = Callable[[Any], AsyncIterator[Any]]
 """Takes a request from the control socket and yields the replies. All are plain data."""
 
 _REQUEST_TIMEOUT_S = 10.0
+_RETRY_S = 1.0
 _READ_BYTES = 64 * 1024
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,13 @@ async def serve_control(data_dir: Path, commands: Mapping[str, Command]) -> None
         try:
             async with asyncio.TaskGroup() as tasks:
                 while True:
-                    client, _ = await loop.sock_accept(listener)
-                    tasks.create_task(_converse(client, commands))
+                    try:
+                        client, _ = await loop.sock_accept(listener)
+                    except OSError as error:
+                        log.warning("cannot accept a command: %s", error.strerror)
+                        await asyncio.sleep(_RETRY_S)
+                    else:
+                        tasks.create_task(_converse(client, commands))
         finally:
             path.unlink(missing_ok=True)
 

@@ -10,6 +10,7 @@ from collections import ChainMap
 from pathlib import Path
 
 from msgspec.structs import replace
+from prometheus_client import disable_created_metrics
 
 from rreplay.agent.budget import Budget
 from rreplay.agent.context import Context, rules_of, wall_us
@@ -60,6 +61,7 @@ def _claim(data_dir: Path) -> str:
 class Agent:
     def __init__(self, config: Config) -> None:
         os.umask(0o077)
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         agent_id = _claim(config.data_dir)
         backlog = Backlog(config.data_dir / "rings", config.backlog_size, config.disk_budget)
         self.context = Context(

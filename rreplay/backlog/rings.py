@@ -118,7 +118,12 @@ class Backlog:
     def offset_after(self, origin: Origin, seq: int) -> int:
         """The ring's write offset just after this frame: the offset of a peer that has come so far."""
         ring = self._rings.get(origin)
-        return ring.offset_after(seq) if ring else 0
+        if ring is None:
+            return 0
+        try:
+            return ring.offset_after(seq)
+        except OSError:  # a segment that is lost must not stop the reports that would show it
+            return ring.segment_of(seq + 1).offset
 
     def close(self) -> None:
         for ring in self._rings.values():

@@ -1,8 +1,6 @@
 """The command line. Each command's file imports what is heavy only when it runs, so that all start fast."""
 
-import importlib
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,12 +11,20 @@ from rreplay.cli.conflicts import conflicts
 from rreplay.cli.demo import demo
 from rreplay.cli.doctor import doctor
 from rreplay.cli.explain import explain
+from rreplay.cli.forget import forget
+from rreplay.cli.handover import handover
 from rreplay.cli.init import init
 from rreplay.cli.output import note
 from rreplay.cli.pause import pause
+from rreplay.cli.promote import promote
+from rreplay.cli.reconcile import reconcile
+from rreplay.cli.repair import repair
+from rreplay.cli.restore import restore
 from rreplay.cli.resume import resume
 from rreplay.cli.run import run
 from rreplay.cli.status import status
+from rreplay.cli.sync import sync
+from rreplay.cli.verify import verify
 from rreplay.cli.wait import wait
 from rreplay.errors import find_user_error
 
@@ -27,25 +33,18 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
 )
-conflicts_app = typer.Typer(callback=conflicts, invoke_without_command=True)
-app.add_typer(backlog, name="backlog")
-app.add_typer(conflicts_app, name="conflicts")
-for command in (demo, init, acl, doctor, run, status, explain, wait, pause, resume):
+_SETTING_UP = (demo, init, acl, doctor, run)
+_LOOKING = (status, explain, verify)
+_ACTING = (wait, pause, resume, handover, promote, forget, reconcile, sync, repair)
+for command in (*_SETTING_UP, *_LOOKING, *_ACTING):
     app.command()(command)
-for name in (
-    "verify",
-    "repair",
-    "sync",
-    "restore",
-    "handover",
-    "promote",
-    "forget",
-    "reconcile",
-):  # TEMPORARY
-    if Path(__file__).with_name(f"{name}.py").exists():
-        command = getattr(importlib.import_module(f"rreplay.cli.{name}"), name)
-        (conflicts_app if name == "restore" else app).command()(command)
+
+conflicts_app = typer.Typer(callback=conflicts, invoke_without_command=True)
+conflicts_app.command()(restore)
+app.add_typer(conflicts_app, name="conflicts")
+app.add_typer(backlog, name="backlog")
 
 
 def _print_version(asked: bool) -> None:

@@ -10,11 +10,11 @@ def acl(
     config: ConfigOption = DEFAULT_CONFIG,
     cluster: Annotated[bool, typer.Option("--cluster", help="The site is a Redis Cluster.")] = False,
     config_set: Annotated[
-        bool, typer.Option(help="Leave CONFIG SET out only if notify-keyspace-events has the flags Exe.")
+        bool, typer.Option(help="Leave CONFIG SET out only if you set notify-keyspace-events.")
     ] = True,
     json: JsonOption = False,
 ) -> None:
-    """Print the least Redis ACL that this config needs, as a command for redis-cli."""
+    """Print the least Redis ACL that this config needs. Pipe it to redis-cli."""
     import hashlib
 
     from rreplay.agent.acl import acl_rules

@@ -38,7 +38,7 @@ def init(
     dry_run: DryRunOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Write matching configs and a secret for a set of sites, each linked to all."""
+    """Write matching configs and a secret for a set of sites. Each is linked to all."""
     import secrets
     import shlex
 

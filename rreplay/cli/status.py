@@ -90,6 +90,13 @@ def _verdict(report: Report) -> str:
 def _outlook(report: Report) -> Iterator[str]:
     if report["caught_up"]:
         return
+    for shard, sync in report["sync"].items():
+        if sync.get("total_bytes"):
+            done = f"{human_size(sync['done_bytes'])} of {human_size(sync['total_bytes'])}"
+            until = (
+                "" if sync["left_s"] is None else f", done in {human_duration(sync['left_s'])} at this rate"
+            )
+            yield f"shard {shard} is {sync['step']}: {done}{until}"
     for flow in report["flows"]:
         if report["site"] in (flow["from"], flow["to"]) and flow["pending_bytes"] and flow["lag_s"] > 1:
             due = flow["caught_up_in_s"]

@@ -70,6 +70,7 @@ def test_the_dashboard_has_data_and_a_cut_link_fires_the_lag_alert(lab):
     ]
     prometheus = Prometheus(lab, rules)
     group.barrier()
+    assert [agent.cli("verify").returncode for agent in group.agents] == [0, 0]
 
     panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from rreplay.agent.budget import directory_size
 from rreplay.core.frames import site_uuid
 from rreplay.lab.host import Process
 from rreplay.lab.waiting import wait_until
@@ -198,7 +199,8 @@ def test_the_main_features_run_under_exactly_the_printed_acl(lab, kind):
         assert "p@ss" not in line
         for master in site.masters():
             master.admin.execute_command(*shlex.split(line))
-    a.client().hset("old", mapping={"from": "before"})
+    for site in group:
+        site.client().hset("old", "from", site.name)
     group.start()
     group.barrier()
     group.cut(a, b)
@@ -212,12 +214,25 @@ def test_the_main_features_run_under_exactly_the_printed_acl(lab, kind):
         client.xadd("stream", {"from": site.name})
         client.zadd("ranks", {site.name: 1})
         client.set(f"brief:{site}", 1, px=20)
+    a.client().mset({f"bulk:{{x}}{number}": number for number in range(1000)})
+    a.client().function_load("#!lua name=lib\nredis.register_function('one', function() return 1 end)")
     a.client().publish("news", "hello")
     group.heal()
     group.wait_equal()
-    assert (b.client().get("count"), b.client().hget("old", "from")) == (b"2", b"before")
+    assert b.client().get("count") == b"2"
+    winner = a.client().hget("old", "from").decode()
+    [loser] = [site for site in group if site.name != winner]
+    output(loser, "conflicts", "restore", "old", "--yes")
+    wait_until(lambda: group[winner].client().hget("old", "from") == loser.name.encode())
     b.agent.restart()
-    for arguments in (["doctor"], ["verify"], ["explain", "count"], ["wait", "--to", "a"]):
+    for arguments in (
+        ["doctor"],
+        ["verify"],
+        ["repair", "--yes"],
+        ["reconcile", "--dry-run"],
+        ["explain", "count"],
+        ["wait", "--to", "a"],
+    ):
         output(b, *arguments)
     a.client().flushdb()
     group.wait_equal()
@@ -238,14 +253,19 @@ def test_doctor_names_each_fault_and_its_fix_and_run_logs_them(lab):
     def faults(site, exit_code):
         result = site.agent.cli("doctor", "--json")
         assert result.returncode == exit_code, result.stderr
-        return {f["check"]: f["detail"] + f["fix"] for f in json.loads(result.stdout)["findings"] if f["fix"]}
+        return {
+            f["check"]: "{detail}; {fix}".format(**f)
+            for f in json.loads(result.stdout)["findings"]
+            if f["fix"]
+        }
 
     found = faults(b, 1)
     assert "managed services" in found["psync"]
     assert "depend on the agent" in found["min-replicas-to-write"]
+    assert "permissions" not in found
     c.redis.admin.execute_command("ACL", "SETUSER", "default", "-restore", "-psync")
     found = faults(c, 1)
-    assert "psync, restore" in found["permissions"]
+    assert "denied: restore;" in found["permissions"]
     assert "rreplay acl" in found["psync"]
 
     a.agent.start(wait=False)
@@ -297,6 +317,22 @@ def test_run_stops_with_one_line_that_names_the_fix(lab, fault, advice):
     assert "not-the-password" not in result.stderr
 
 
+def test_data_dir_shrinks_to_a_new_budget_and_stable_frames_are_erased_by_age(lab):
+    a, _ = group = lab.sites("a", "b", settings={"backlog_size": "16mb"})
+    for _ in range(24):
+        a.client().set("blob", os.urandom(500_000))
+        group.barrier()
+    assert directory_size(a.agent.data_dir) > 10 << 20
+    a.configure(disk_budget="6mb")
+    reload(a.agent)
+    wait_until(lambda: directory_size(a.agent.data_dir) <= 6 << 20)
+    assert report(a, "backlog", "dump", "--key", "blob")
+    a.configure(retention="1s")
+    reload(a.agent)
+    wait_until(lambda: not report(a, "backlog", "dump", "--key", "blob"))
+    group.wait_equal()
+
+
 def test_a_redis_that_is_down_is_waited_for(lab):
     [a] = lab.sites("a", start=False)
     a.redis.kill()
@@ -322,4 +358,4 @@ def test_the_readme_links_two_sites(lab):
         ["sh", "-ec", f"cd {shlex.quote(str(shell.directory))}\n{script}"], os.environ | {"PATH": path}
     )
     assert shell.wait_exit(90) == 0, shell.log()
-    assert "\nhello\nSite eu is caught up." in shell.log()
+    assert "\nhello\nSite eu is caught up." in shell.log(), shell.log()
