@@ -3,8 +3,9 @@
 import asyncio
 import ssl
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Self
 
 import hiredis
@@ -14,7 +15,10 @@ from rreplay.errors import UserError
 
 CONNECT_TIMEOUT_S = 3.0
 CALL_TIMEOUT_S = 30.0
+_SLICE_COMMANDS = 250
+_LARGE_BYTES = 256 * 1024
 CLIENT_NAME = "rreplay"
+_INCOMPLETE = object()  # the default, False, equals a reply of 0
 
 Argument = bytes | str | int
 _pack: Callable[[Any], bytes] = hiredis.pack_command
@@ -40,14 +44,33 @@ class Node:
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def is_large(command: list[Any]) -> bool:
+    return len(command) < 8 and any(isinstance(a, bytes) and len(a) > _LARGE_BYTES for a in command)
+
+
+def _pieces(command: list[Any]) -> Iterator[bytes]:
+    """Packing would copy a large value twice."""
+    if not is_large(command):
+        yield _pack(tuple(command))
+        return
+    yield b"*%d\r\n" % len(command)
+    for argument in command:
+        yield from (b"$%d\r\n" % len(argument), argument, b"\r\n")
+
+
+@dataclass
+class _Unread:
+    count: int
+
+
 class Connection(asyncio.Protocol):
     def __init__(self, node: Node) -> None:
         self.node = node
         self.on_message: Callable[[list[Any]], None] | None = None  # replies that no call waits for
         self.on_close: Callable[[], None] | None = None
         self.error: Exception | None = None
-        self._reader = hiredis.Reader(replyError=RedisError)
-        self._waiting: deque[asyncio.Future[Any]] = deque()
+        self._reader = hiredis.Reader(replyError=RedisError, notEnoughData=_INCOMPLETE)
+        self._waiting: deque[asyncio.Future[Any] | _Unread] = deque()
 
     @classmethod
     async def open(cls, node: Node) -> Self:
@@ -79,8 +102,14 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
         try:
-            while (reply := self._reader.gets()) is not False:
-                self._deliver(reply)
+            replies = iter(self._reader.gets, _INCOMPLETE)
+            for reply in replies:
+                if self._waiting and isinstance(unread := self._waiting[0], _Unread):
+                    unread.count -= 1 + len(list(islice(replies, unread.count - 1)))
+                    if not unread.count:
+                        self._waiting.popleft()
+                else:
+                    self._deliver(reply)
         except hiredis.ProtocolError:
             self.close(
                 UserError(f"{self.node} does not speak Redis's protocol; check `redis` and its scheme")
@@ -90,7 +119,7 @@ class Connection(asyncio.Protocol):
         if not self._waiting:
             if self.on_message:
                 self.on_message(reply)
-        elif not (future := self._waiting.popleft()).done():
+        elif not isinstance(future := self._waiting.popleft(), _Unread) and not future.done():
             future.set_result(reply)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -107,6 +136,18 @@ class Connection(asyncio.Protocol):
 
     def send(self, *command: Argument) -> None:
         self.transport.write(_pack(command))
+
+    def send_unread(self, commands: list[list[Any]]) -> None:
+        """Their replies are dropped. They go in slices, so that Redis parses while the rest is packed."""
+        if self.error:
+            raise self.error
+        self._waiting.append(_Unread(len(commands)))
+        for at in range(0, len(commands), _SLICE_COMMANDS):
+            some = commands[at : at + _SLICE_COMMANDS]
+            if len(commands) < _SLICE_COMMANDS and any(map(is_large, some)):
+                self.transport.writelines(piece for command in some for piece in _pieces(command))
+            else:
+                self.transport.write(b"".join(map(_pack, map(tuple, some))))
 
     async def call(self, *command: Argument, timeout: float = CALL_TIMEOUT_S) -> Any:
         [reply] = await self.pipeline([command], timeout)
