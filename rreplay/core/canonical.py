@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
-from rreplay.core.effects import Cell, Kind, deadline_of, narrowed
-from rreplay.core.frames import Origin
+from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed
+from rreplay.core.frames import Command, Origin
 from rreplay.core.writes import Write
 
 WHOLE = (Kind.OVERWRITE, Kind.DERIVE)
@@ -43,7 +43,7 @@ def canonical(writes: Iterable[Write]) -> Canonical:
             start, rest = max(ended, key=by_order), alive
             required += ended
 
-    rest = effective(rest)
+    rest = effective(_without_renewed_fields(rest))
     if snapshot := _latest(marks, Kind.SNAPSHOT, required):
         start, rest, required = snapshot, [w for w in rest if not snapshot.covers(w)], [snapshot]
     return Canonical(start, rest, _latest(marks, Kind.CENSUS, required))
@@ -53,6 +53,7 @@ def effective(writes: list[Write]) -> list[Write]:
     """Without what a later write in the list assigns again."""
     kept: list[Write] = []
     assigned: dict[str, set[Cell]] = {}
+    has_field_deadlines = any(write.command[0] == b"@hexpire" for write in writes)
     for write in reversed(writes):
         if write.kind is Kind.ASSIGN or write.kind is Kind.ADD:
             dead = assigned.setdefault(write.effect.family, set())
@@ -64,8 +65,30 @@ def effective(writes: list[Write]) -> list[Write]:
                 write = write._replace(command=command)
             if write.kind is Kind.ASSIGN:
                 dead.update(cells)
+                if has_field_deadlines and write.name in (b"hset", b"hdel", b"@hexpired"):
+                    dead.update([FieldDeadline(cell) for cell in cells if isinstance(cell, bytes)])
         kept.append(write)
     return kept[::-1]
+
+
+def _without_renewed_fields(writes: list[Write]) -> list[Write]:
+    """A field's expiry does not stand if another site set or renewed the field meanwhile."""
+    if all(write.command[0] != b"@hexpired" for write in writes):
+        return writes
+    renewals: dict[Cell, list[Write]] = {}
+    for write in writes:
+        if write.name in (b"hset", b"@hexpire"):
+            for field in write.command[2::2]:
+                renewals.setdefault(field, []).append(write)
+    kept = []
+    for write in writes:
+        command: Command | None = write.command
+        if write.name == b"@hexpired":
+            due = {c for c in write.command[2:] if not any(map(write.concurrent, renewals.get(c, ())))}
+            command = narrowed(write.command, due.__contains__)
+        if command:
+            kept.append(write._replace(command=command))
+    return kept
 
 
 def _latest(marks: list[Write], kind: Kind, required: list[Write]) -> Write | None:
@@ -100,14 +123,12 @@ def _renewed(notice: Write, notices: list[Write], changes: list[Write], ended: d
     for write in reversed(changes):
         if any(write is birth or write.covers(birth) for birth in rebirths.values()):
             continue
-        alive = not any(end.covers(write) for end in ended.values() if end is not notice)
+        unseen = not any(end.covers(write) for end in (notice, *ended.values()))
         if not expired:
-            if alive and not notice.covers(write):
+            if unseen:
                 return True
-        elif write.kind is Kind.DERIVE:
-            break
         elif (deadline := deadline_of(write.command)) is not None:
-            return alive and deadline > int(notice.command[2])
+            return unseen and deadline > int(notice.command[2])
     return False
 
 

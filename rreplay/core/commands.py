@@ -17,7 +17,7 @@ OWN_FUNCTION = b"fUNCTIOn"
 """FUNCTION cannot run inside a script, so the agent's own calls are told apart by this spelling."""
 
 UNJUDGED = b"@unjudged"
-"""A lone DEL, which may be a client's, an expiry or an eviction. Never leaves the origin."""
+"""A lone DEL or an HDEL, which may be a client's, an expiry or an eviction. Never leaves the origin."""
 
 IN_DATABASE = b"@in"
 """`@in db command` writes to another database than the selected one. Never leaves the origin."""
@@ -92,25 +92,35 @@ def _fields(c: Command, width: int) -> tuple[list[bytes], list[bytes]]:
     return _options(c[2:at] + c[end:]), c[at + 2 : end]
 
 
-def _field_deadline(key: bytes, deadline: bytes, fields: list[bytes], condition: list[bytes]) -> Command:
-    return [b"@run", key, [b"hpexpireat", key, deadline, *condition, b"FIELDS", b"%d" % len(fields), *fields]]
+def _field_deadlines(key: bytes, deadline: bytes, fields: list[bytes]) -> list[Command]:
+    return [[b"@hexpire", key, field, deadline] for field in fields]
+
+
+def _hdel(c: Command) -> Iterable[Command]:
+    # Redis spells its own in upper case.
+    return ([UNJUDGED, c[1], b"fields", c[2:]] if c[0] == b"HDEL" else [b"hdel", *c[1:]],)
+
+
+def is_of_fields(unjudged: Command) -> bool:
+    return len(unjudged) == 4
 
 
 def _hpexpireat(c: Command) -> Iterable[Command]:
     options, fields = _fields(c, 1)
     deadline = next(word for word in options if not word.isalpha())
     # Valkey also names the fields that the condition refused.
-    condition = [word for word in options if word.isalpha()] if len(fields) > 1 else []
-    return (_field_deadline(c[1], deadline, fields, condition),)
+    if len(fields) > 1 and len(options) > 1:
+        return ([b"@run", c[1], c],)
+    return _field_deadlines(c[1], deadline, fields)
 
 
 def _hsetex(c: Command) -> Iterable[Command]:
     options, pairs = _fields(c, 2)
     if b"KEEPTTL" in options:
-        return ([b"@run", c[1], [b"hsetex", c[1], b"KEEPTTL", b"FIELDS", b"%d" % (len(pairs) // 2), *pairs]],)
+        return ([b"@hkeep", c[1], *pairs],)
     commands = [[b"hset", c[1], *pairs]]
     if b"PXAT" in options:
-        commands.append(_field_deadline(c[1], options[options.index(b"PXAT") + 1], pairs[::2], []))
+        commands += _field_deadlines(c[1], options[options.index(b"PXAT") + 1], pairs[::2])
     return commands
 
 
@@ -242,7 +252,7 @@ def _rows(names: str, rewrite: Rewrite) -> dict[bytes, Rewrite]:
     return dict.fromkeys(names.encode().split(), rewrite)
 
 
-_AS_THEY_ARE = "incr incrby persist setbit pfadd hset hdel hincrby sadd srem zrem lpush rpush"
+_AS_THEY_ARE = "incr incrby persist setbit pfadd hset hincrby sadd srem zrem lpush rpush"
 
 TABLE: dict[bytes, Rewrite] = {
     **{name: _named(name) for name in _AS_THEY_ARE.encode().split()},
@@ -260,7 +270,8 @@ TABLE: dict[bytes, Rewrite] = {
     **_rows("hmset hsetnx", _named(b"hset")),
     b"hgetdel": lambda c: ([b"hdel", c[1], *_fields(c, 1)[1]],),
     b"hpexpireat": _hpexpireat,
-    b"hpersist": _wrapped(b"@run"),
+    b"hdel": _hdel,
+    b"hpersist": lambda c: _field_deadlines(c[1], b"-1", _fields(c, 1)[1]),
     b"hsetex": _hsetex,
     b"smove": lambda c: ([b"srem", c[1], c[3]], [b"sadd", c[2], c[3]]),
     b"zadd": _zadd,

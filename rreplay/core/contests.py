@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from rreplay.core.batch import Batch
 from rreplay.core.effects import Kind
 from rreplay.core.frames import Position
-from rreplay.core.history import History
+from rreplay.core.history import Content, History
 from rreplay.core.mend import next_step
 from rreplay.core.steps import SETTLED, Moment, Step
 from rreplay.core.window import Window
@@ -23,6 +23,11 @@ _REST_PER_WRITE_US = 40
 _REST_PER_KILOBYTE_US = 200
 _WAIT_US = 100_000
 _LONGEST_BACKOFF_US = 30_000_000
+_WITH_VALUE = (Kind.SNAPSHOT, Kind.CENSUS)
+
+
+def _size(content: Content) -> int:
+    return len(content) if isinstance(content, bytes) else 200 * len(content[0])
 
 
 class Contests:
@@ -120,10 +125,9 @@ class Contests:
 
     def _plan_key(self, batch: Batch, history: History, moment: Moment, now_us: int) -> None:
         db, key = history.db, history.key
-        size = len(history.content or b"")
         step = next_step(history, moment)
         history.content = None
-        size += sum(len(w.command[2]) for w in history.writes if w.kind in (Kind.SNAPSHOT, Kind.CENSUS))
+        size = max((_size(w.command[2]) for w in history.writes if w.kind in _WITH_VALUE), default=0)
         rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US + size * _REST_PER_KILOBYTE_US // 1024
         backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << history.failures) if history.failures else 0
         history.rested_us = now_us + (1 if step.probe else max(rest_us, backoff_us))
@@ -154,7 +158,7 @@ class Contests:
             batch.notes.add(db, step.note)
             self.counts[step.note[0][1:].decode()] += 1
         if step.probe:
-            batch.probes.add(db, [b"@content", key])
+            batch.probes.add(db, step.probe)
 
     def _retire(self, batch: Batch, history: History, moment: Moment) -> None:
         del self.histories[history.db][history.key]

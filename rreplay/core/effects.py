@@ -15,7 +15,12 @@ NO_KEY = OWN_PREFIX  # stands at index 1 of a command that has no key
 DEADLINE = None  # the cell that every key has beside its fields
 NEVER = 2**63
 
-Cell = bytes | None
+
+class FieldDeadline(NamedTuple):
+    field: bytes
+
+
+Cell = bytes | FieldDeadline | None
 
 
 class Kind(enum.Enum):
@@ -67,7 +72,10 @@ EFFECTS: dict[bytes, Effect] = {
     b"pfadd": Effect(Kind.ADD, "sketch", _only(b"")),
     b"@merge": Effect(Kind.ADD, "sketch", _only(b"")),  # key sources command
     b"hset": Effect(Kind.ASSIGN, "hash", _at(2, 2), 2),
+    b"@hkeep": Effect(Kind.ASSIGN, "hash", _at(2, 2), 2),  # as HSET, but the fields keep their deadlines
     b"hdel": Effect(Kind.ASSIGN, "hash", _at(2, 1), 1),
+    b"@hexpired": Effect(Kind.ASSIGN, "hash", _at(2, 1), 1),  # as HDEL, but loses to a renewal
+    b"@hexpire": Effect(Kind.ASSIGN, "hash", lambda c: (FieldDeadline(c[2]),)),  # key field deadline
     b"hincrby": Effect(Kind.ADD, "hash", _one(2)),
     b"sadd": Effect(Kind.ASSIGN, "set", _at(2, 1), 1),
     b"srem": Effect(Kind.ASSIGN, "set", _at(2, 1), 1),
@@ -102,7 +110,6 @@ EFFECTS: dict[bytes, Effect] = {
 # Clients mostly write in upper case, and renaming each command would cost more than this does.
 EFFECTS |= {name.upper(): effect for name, effect in EFFECTS.items() if name[:1] != b"@"}
 
-NOTICES = frozenset(name for name, effect in EFFECTS.items() if effect.kind is Kind.NOTICE)
 READS_OTHER_KEYS = frozenset({b"@derive", b"@merge"})
 SWEEPS = frozenset({b"@flush", b"@swap"})
 NEED_HISTORY = frozenset({b"@census", b"@want", b"@failed", b"@astray", b"@fetch"})

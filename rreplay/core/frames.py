@@ -49,7 +49,7 @@ class Part(msgspec.Struct, array_like=True, frozen=True, gc=False):
     targets: tuple[str, ...] | None  # site names; None is every site
     count: int  # commands
     size: int  # bytes once decompressed
-    body: bytes
+    body: memoryview  # of the frame's encoding, which may be large
     plain: bool = True  # false if a reader must look inside even when nothing is concurrent
 
 
@@ -133,8 +133,13 @@ def visit(frame: Frame, site: bytes) -> Frame | None:
 
 def pack_part(runs: list[Run], targets: tuple[str, ...] | None = None, plain: bool = True) -> Part:
     # Redis's cmsgpack rejects the bin type, so bytes travel as str everywhere.
-    packed: bytes = msgpack.packb(runs, use_bin_type=False)
-    return Part(targets, sum(len(commands) for _, commands in runs), len(packed), _compress(packed), plain)
+    packer = msgpack.Packer(use_bin_type=False, autoreset=False)
+    packer.pack(runs)
+    size, body = len(packer.getbuffer()), _compress(packer.getbuffer())
+    del packer
+    # The compressor's result holds on to a buffer as large as its input.
+    compact = memoryview(bytes(memoryview(body)))
+    return Part(targets, sum(len(commands) for _, commands in runs), size, compact, plain)
 
 
 def unpack_part(part: Part) -> list[Run]:

@@ -1,5 +1,7 @@
 """What a worker knows about one contended key: its writes, and the order in which they ran here."""
 
+from typing import Any
+
 from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical
 from rreplay.core.effects import Cell, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.frames import Command, Origin
@@ -11,6 +13,9 @@ _EXACT = frozenset({b"set", b"del", b"incr", b"incrby", b"@expired", b"@function
 
 _HOLD_MS = 1000
 _SUMMARIES = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS)
+
+Content = bytes | list[Any]
+"""A value as DUMP gives it, or a list's `Ends`."""
 
 
 class History:
@@ -40,9 +45,11 @@ class History:
         self.owes_census = False
         self.owed: list[Write] = []  # moves and replacements whose element never arrived
         self.conformed: Write | None = None
-        self.content: bytes | None = None  # as of the last probe, with its fingerprint
-        self.fingerprint = b""
-        self.dropping: tuple[int, set[Cell]] | None = None  # members that the mend in flight removes
+        self.depth = 0  # how much more of a long list the next census shows
+        self.content: Content | None = None  # as of the last probe, with its fingerprint
+        self.fingerprint = b""  # empty if the probe read only a stream's top id
+        # For a mend in flight that `ran` will not show: the length of `ran` before it, and members it removes.
+        self.mending: tuple[int, set[Cell]] | None = None
         self._forget()
 
     def _forget(self) -> None:
@@ -78,6 +85,17 @@ class History:
         if any(write.within(floor.position) for write in self.writes):
             self.load([write for write in self.writes if not write.within(floor.position)])
 
+    def trim_below(self, census: Write, floor: Floor) -> None:
+        """A busy queue may never settle, but what its census has fixed and is stable can go."""
+        if (
+            floor is not self.floor
+            and census.stamp.has_seen(floor.position)
+            and not census.within(floor.position)
+        ):
+            kept = self.in_step, self.conformed
+            self.trim(floor)
+            self.in_step, self.conformed = kept
+
     def add(self, write: Write, conflicts: list[Conflict] | None = None) -> None:
         self.writes.append(write)
         self.content = None
@@ -101,7 +119,7 @@ class History:
         if kind is Kind.NOTICE:
             self._notices[write.origin] = write
         else:
-            if conflicts is not None:
+            if conflicts is not None and write.name != b"@hexpired":
                 self._note_losers(write, conflicts)
             self._last_change[write.origin] = write
             self._rank(write)
@@ -115,7 +133,7 @@ class History:
         if write.kind in WHOLE:
             if not self._top or self._top.order < write.order:
                 self._top = write
-        elif write.kind is Kind.ASSIGN:
+        elif write.kind is Kind.ASSIGN and write.name != b"@hexpired":
             for cell in write.effect.cells(write.command):
                 best = self._assigned.get((write.effect.family, cell))
                 if not best or best.order < write.order:
@@ -148,7 +166,11 @@ class History:
             return None
         if self._top and self._top.order > write.order:
             return None
-        if kind is Kind.NOTICE and not all(map(write.covers, self._last_change.values())):
+        contended = not all(w is write or write.covers(w) for w in self._last_change.values())
+        if contended and (kind is Kind.NOTICE or name == b"@hexpired"):
+            return None
+        setter = self._assigned.get(("hash", write.command[2])) if name == b"@hexpire" else None
+        if setter and setter.order > write.order and setter.name != b"@hkeep":
             return None
         if (kind is Kind.TAKE or name == b"@give") and (self.lacking or not self.in_step):
             self.skip(write)
@@ -166,7 +188,6 @@ class History:
                 return None
             write = write._replace(command=command)
         self.in_flight.append(write)
-        contended = not all(w is write or write.covers(w) for w in self._last_change.values())
         return defused(write.command, now_ms) if contended else write.command
 
     def _is_late(self, write: Write) -> bool:
@@ -195,13 +216,14 @@ class History:
 
     def land(self) -> None:
         """The batch in flight has run, after every local write heard of so far."""
-        if self.dropping:
-            raced_from, members = self.dropping
+        if self.mending:
+            raced_from, members = self.mending
+            self.lacking = self.lacking or any(w.kind in WHOLE for w in self.ran[raced_from:])
             self.ran[raced_from:] = [
                 w for w in self.ran[raced_from:] if members.isdisjoint(w.effect.cells(w.command))
             ]
-        self.ran += self.in_flight
-        self.in_flight, self.dropping = [], None
+        self.ran += [w for w in self.in_flight if not (self.outlived and w.command[0] == b"@hexpired")]
+        self.in_flight, self.mending = [], None
 
 
 def brings_element(write: Write) -> bool:

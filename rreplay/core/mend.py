@@ -5,7 +5,7 @@ Every step can itself race with a client. The stream shows that, and the rule ru
 
 from rreplay.core import queues
 from rreplay.core.canonical import RESETS, Canonical, canonical, effective
-from rreplay.core.effects import Cell, Kind, deadline_of, narrowed, without_deadline
+from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.history import History, brings_element
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Order, Write
@@ -134,7 +134,7 @@ def _mend_cells(
             return None
         right, ran = ([w for w in writes if is_deadline(w)] for writes in (right, ran))
 
-    wanted, found = _cells(right), _cells(ran)
+    wanted, found = _cells(right), _cells(effective(ran))
     again: set[Cell] = set()
     missing: set[Order] = set()
     for cell in wanted.keys() | found.keys():
@@ -143,7 +143,9 @@ def _mend_cells(
         if assignment == ran_assignment and ran_increments <= increments and not (unsure and assignment):
             missing |= increments - ran_increments
         elif assignment:
-            again.add(cell)
+            again |= {cell, FieldDeadline(cell)} if isinstance(cell, bytes) else {cell}
+        elif isinstance(cell, FieldDeadline) and wanted.get(cell.field, (None,))[0]:
+            again.add(cell.field)
         else:
             return None
     writes = []
@@ -199,7 +201,8 @@ def _ask(history: History, moment: Moment) -> Step:
         return Step(note=[b"@want", history.key])
     if not last.within(moment.stable):
         return WAITING
-    if history.failures:
+    others_ask = any(w.name == b"@want" and not moment.is_own(w) for w in history.writes)
+    if history.failures and not others_ask:
         return Step(note=[b"@want", history.key])
     history.lacking = False
     return Step(note=[b"@snap", history.key])

@@ -7,13 +7,11 @@ drop what the census covers but lacks, take its order, and answer with their own
 more that is gone.
 """
 
-from collections import Counter, deque
-
 from rreplay import rdb
+from rreplay.core import lists
 from rreplay.core.canonical import Canonical
 from rreplay.core.effects import Cell, Kind
-from rreplay.core.frames import Command
-from rreplay.core.history import History, brings_element
+from rreplay.core.history import Content, History, brings_element
 from rreplay.core.lanes import Lanes, trusted
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Write
@@ -54,6 +52,8 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
         history.waiting_since_us = 0
         return SETTLED
 
+    if census:
+        history.trim_below(census, moment.floor)
     now_us = moment.now_ms * 1000
     history.waiting_since_us = history.waiting_since_us or now_us
     takes = [w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"]
@@ -64,15 +64,13 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
     incomplete = history.astray if is_stream else bool(history.owed)
     history.astray = history.owes_census = False
     history.waiting_since_us = 0
-    return Step(note=[b"@census", history.key, b"1" if incomplete else b""])
+    depth = lists.reach(right.rest) + history.depth
+    return Step(note=[b"@census", history.key, b"1" if incomplete else b"", b"%d" % depth])
 
 
 def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:
-    """Pushes that a late overwrite or a mend ran over."""
-    installed = next((i for i in reversed(range(len(ran))) if ran[i].kind is Kind.CENSUS), None)
+    """Pushes that a late overwrite or a replay ran over."""
     pushes = [write for write in right.rest if write.kind is Kind.PUSH]
-    if installed is not None:
-        pushes, ran = [write for write in pushes if not ran[installed].covers(write)], ran[installed:]
     present = {write.order for write in (*ran, *history.owed)}
     wiped = [write for write in pushes if write.order not in present]
     credited = history.conformed
@@ -98,17 +96,19 @@ def _conform(
 ) -> Step:
     payload, incomplete = census.command[2], bool(census.command[4])
     families = {write.effect.family for write in right.rest} - {""}
-    family = rdb.payload_type(payload) if payload else next(iter(families), "list" if history.owed else "")
+    family = _type_of(payload) or next(iter(families), "list" if history.owed else "")
     if family == "stream":
         return _install(history, right, census, later, disputed, moment)
     content, history.content = history.content, None
-    if content is None:
-        return Step(probe=True)
+    if content is None or not history.fingerprint:
+        # Deep enough to find the census's ends again, whatever has happened since.
+        listed = len(payload[0]) if family == "list" and payload and payload[1] else lists.WHOLE_LIST
+        return Step(probe=[b"@content", history.key, b"%d" % (listed + lists.reach(right.rest))])
     history.conformed, history.waiting_since_us = census, 0
-    types = ({family} | ({rdb.payload_type(content)} if content else set())) - {""}
+    types = {family, _type_of(content)} - {""}
     if types == {"list"}:
-        step = _conform_list(history, census, content, later, disputed)
-    elif types == {"zset"}:
+        step = lists.conform(history, census, lists.Ends._make(content or ([], 0, [])), later, disputed)
+    elif types == {"zset"} and isinstance(content, bytes):
         step = _conform_zset(history, census, content, later)
     else:
         history.astray, history.owed, history.unchecked = False, [], True
@@ -125,18 +125,23 @@ def _install(
 ) -> Step:
     """A stream takes the census's ids, unless this site has handed out its own since."""
     takes = [w for w in right.rest if w.kind is Kind.TAKE and (moment.is_own(w) or w.origin == census.origin)]
+    declines = (takes and moment.is_own(takes[-1])) or (census.command[4] and not history.astray)
+    key, top = history.key, None if history.fingerprint else history.content
+    if top is None and not declines:
+        return Step(probe=[b"@top", key])
     history.conformed, history.waiting_since_us = census, 0
-    if (takes and moment.is_own(takes[-1])) or (census.command[4] and not history.astray):
+    if declines:
         history.owes_census = True
         return Step()
     writes = [w for w in later if w.kind is Kind.PUSH or not disputed]
     history.astray, history.in_step = len(writes) < len(later), not disputed
-    deadlines = [w for w in right.rest if is_deadline(w)]
-    first = moment.runnable(census._replace(command=[b"@restore", *census.command[1:4]]))
-    writes += deadlines
-    return Step(
-        [first if first[2] else [b"del", history.key], *map(moment.runnable, writes)], [census, *writes]
-    )
+    history.mending = len(history.ran), set()
+    writes = [
+        census._replace(command=[b"@restore", *census.command[1:4]]),
+        *writes,
+        *filter(is_deadline, right.rest),
+    ]
+    return Step([[b"@lift", key, top], *map(moment.runnable, writes), [b"@lower", key]])
 
 
 def _conform_zset(history: History, census: Write, content: bytes, later: list[Write]) -> Step:
@@ -146,75 +151,11 @@ def _conform_zset(history: History, census: Write, content: bytes, later: list[W
     gone: set[Cell] = set(mine - listed - touched)
     history.astray = any(write.kind is Kind.TAKE for write in later)
     history.owes_census = bool(listed - mine - touched)
-    history.dropping = len(history.ran), gone
+    history.mending = len(history.ran), gone
     return Step([[b"zrem", history.key, *gone]] if gone else [])
 
 
-def _expected(census: Write, later: list[Write], with_pops: bool) -> list[bytes]:
-    elements = deque(rdb.list_elements(census.command[2]) if census.command[2] else ())
-    for write in later:
-        name, command = write.name, write.command
-        if name == b"lpush":
-            elements.extendleft(command[2:])
-        elif name in (b"rpush", b"@insert"):
-            elements.extend(command[2 if name == b"rpush" else 4 :])
-        elif write.kind is Kind.TAKE and with_pops:
-            for _ in range(min(len(elements), int(command[3]) if name == b"@pop" else 1)):
-                elements.popleft() if command[2] == b"L" else elements.pop()
-    return list(elements)
-
-
-def _without(elements: list[bytes], unwanted: Counter[bytes]) -> list[bytes]:
-    left, kept = +unwanted, []
-    for element in elements if left else ():
-        if left[element]:
-            left[element] -= 1
-        else:
-            kept.append(element)
-    return kept if unwanted else elements
-
-
-def _common_prefix(a: list[bytes], b: list[bytes]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def _conform_list(
-    history: History, census: Write, content: bytes, later: list[Write], disputed: bool
-) -> Step:
-    key, incomplete = history.key, bool(census.command[4])
-    owed = {write.order for write in history.owed}
-    unknown = [write for write in later if brings_element(write)]
-    takes = [write for write in later if write.kind is Kind.TAKE]
-    exact = not disputed and not unknown and all(write.name != b"@ltake" for write in takes)
-    mine, expected = rdb.list_elements(content) if content else [], _expected(census, later, exact)
-    have, need = Counter(mine), Counter(expected)
-    extra, missing = have - need, need - have
-
-    commands: list[Command] = []
-    # What a move brought here has no name in the window, so nothing can be called gone.
-    keeps_all = incomplete or any(write.order not in owed for write in unknown)
-    if extra and not keeps_all:
-        from_head = mine[0] in extra
-        commands.append([b"@drop", key, b"1" if from_head else b"-1", list(extra.elements())])
-        mine = _without(mine, extra) if from_head else _without(mine[::-1], extra)[::-1]
-    credit = [w for w in history.owed if census.covers(w)]
-    if credit:
-        history.owed = [
-            w for w in history.owed if not census.covers(w) or (incomplete and w.origin != census.origin)
-        ]
-        if missing:
-            commands.append([b"rpush", key, *missing.elements()])
-            mine = [*mine, *missing.elements()]
-    else:
-        expected = _without(expected, missing)
-    history.owes_census = bool(extra and keeps_all) or bool(missing and not credit)
-    history.astray = bool(takes and not exact)
-    if (extra and keeps_all) or mine == expected:
-        return Step(commands)
-
-    head = _common_prefix(mine, expected)
-    tail = _common_prefix(mine[::-1], expected[::-1])
-    end, elements = (
-        (b"R", expected[head:]) if head >= tail else (b"L", expected[: len(expected) - tail][::-1])
-    )
-    return Step([*commands, [b"@reorder", key, end, elements]], guard=history.fingerprint)
+def _type_of(content: Content) -> str:
+    if not content:
+        return ""
+    return rdb.payload_type(content) if isinstance(content, bytes) else "list"

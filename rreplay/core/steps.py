@@ -5,18 +5,21 @@ from typing import NamedTuple
 
 from rreplay.core.frames import Command, Position, shard_of
 from rreplay.core.history import defused
-from rreplay.core.writes import Write
+from rreplay.core.writes import Floor, Write
 
 
 class Moment(NamedTuple):
     shard: str  # `site/shard`
     now_ms: int
     stable: Position
+    floor: Floor
 
     def is_own(self, write: Write) -> bool:
         return shard_of(write.origin) == self.shard
 
     def runnable(self, write: Write) -> Command:
+        if write.command[0] == b"@hexpired":
+            return [b"hdel", *write.command[1:]]
         return write.command if self.is_own(write) else defused(write.command, self.now_ms)
 
 
@@ -25,7 +28,7 @@ class Step(NamedTuple):
     writes: Sequence[Write] = ()  # what those commands stand for
     note: Command | None = None  # read by the script, and added to this shard's own frame
     guard: bytes | None = None  # the fingerprint that the key must still have
-    probe: bool = False  # the next step needs the key's content
+    probe: Command | None = None  # reads what the next step needs
     waiting: bool = False  # for another site
 
 

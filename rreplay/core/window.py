@@ -10,17 +10,26 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from operator import itemgetter
 from typing import Protocol
 
 from rreplay.core.coalesce import Placed, by_key
-from rreplay.core.effects import NO_KEY, NOTICES, READS_OTHER_KEYS
+from rreplay.core.effects import NO_KEY, READS_OTHER_KEYS
 from rreplay.core.frames import Command, Frame, Origin, Position, site_of
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.writes import Floor, Stamp, Write
 
 _GENERATION_KEYS = 25_000
 _MEMORY_KEYS = 300_000
+_ANY = b""
+_CLASSES = {
+    spelling: b"incr" if name == b"incrby" else name
+    for name in (b"incr", b"incrby", b"hincrby", b"sadd", b"@expired", b"@hexpired")
+    for spelling in (name, name.upper())
+}
+"""Writes of one of these classes commute with each other, so they are not even looked at."""
+
 _name, _key = itemgetter(0), itemgetter(1)
 
 
@@ -44,7 +53,7 @@ class Rows(Protocol):
 class _Generation:
     last_seq: int = 0
     size: int = 0
-    keys: dict[tuple[int, bool], dict[bytes, int]] = field(default_factory=dict)  # by database and is-notice
+    keys: dict[tuple[int, bytes], dict[bytes, int]] = field(default_factory=dict)  # by database and class
 
 
 @dataclass
@@ -56,18 +65,20 @@ class _RecentKeys:
     generations: deque[_Generation] = field(default_factory=deque)
 
 
-def _keys_of(commands: list[Command], with_sources: bool) -> tuple[set[bytes], set[bytes]]:
-    """The keys that are written, and those that only expire. Expiries do not contend with each other."""
+def _keys_of(commands: list[Command], with_sources: bool) -> dict[bytes, set[bytes]]:
+    """The keys that are written, by class."""
     names = set(map(_name, commands))
-    if names.isdisjoint(NOTICES):
-        written, expired = set(map(_key, commands)), set()
+    if len(classes := {_CLASSES.get(name, _ANY) for name in names}) == 1:
+        keys = {classes.pop(): set(map(_key, commands))}
     else:
-        written = {c[1] for c in commands if c[0] != b"@expired"}
-        expired = {c[1] for c in commands if c[0] == b"@expired"}
+        keys = {each: set() for each in classes}
+        adders = {name: keys[_CLASSES.get(name, _ANY)].add for name in names}
+        for command in commands:
+            adders[command[0]](command[1])
     if with_sources and not names.isdisjoint(READS_OTHER_KEYS):
-        written.update(source for c in commands if c[0] in READS_OTHER_KEYS for source in c[2])
-    written.discard(NO_KEY)
-    return written, expired
+        keys[_ANY].update(source for c in commands if c[0] in READS_OTHER_KEYS for source in c[2])
+    keys.get(_ANY, set()).discard(NO_KEY)
+    return keys
 
 
 class Window:
@@ -99,7 +110,7 @@ class Window:
         }
 
     def contended(self, unseen: Position, db: int, commands: list[Command]) -> set[bytes]:
-        written, expired = _keys_of(commands, with_sources=True)
+        written = _keys_of(commands, with_sources=True)
         found: set[bytes] = set()
         on_disk: Position = {}
         for origin, start in unseen.items():
@@ -109,14 +120,18 @@ class Window:
             for generation in reversed(recent.generations):
                 if generation.last_seq <= start:
                     break
-                for is_notice, keys in ((False, written), (False, expired), (True, written)):
-                    if keys and (last := generation.keys.get((db, is_notice))):
+                for ((their_db, theirs), last), (ours, keys) in product(
+                    generation.keys.items(), written.items()
+                ):
+                    if their_db == db and (ours != theirs or ours == _ANY):
                         found.update(key for key in last.keys() & keys if last[key] > start)
         if on_disk:
             self.write_rows()
-            for key, stamp, _ in self._rows.find(db, (written | expired) - found):
-                if stamp.seq > on_disk.get(stamp.origin, stamp.seq):
-                    found.add(key)
+            for ours, keys in written.items():
+                for key, stamp, placed in self._rows.find(db, keys - found):
+                    commutes = placed and all(_CLASSES.get(command[0]) == ours for _, command in placed)
+                    if stamp.seq > on_disk.get(stamp.origin, stamp.seq) and not commutes:
+                        found.add(key)
         return found
 
     def swept(self, frame: Frame, db: int, commands: list[Command]) -> set[bytes]:
@@ -126,7 +141,7 @@ class Window:
             for sweep in self.sweeps
             if sweep.has_database(db) and not Stamp.of(frame).has_seen({sweep.stamp.origin: sweep.stamp.seq})
         ]
-        keys = set.union(*_keys_of(commands, with_sources=True)) if sweeps else ()
+        keys = set().union(*_keys_of(commands, with_sources=True).values()) if sweeps else ()
         return {key for key in keys if any(sweep.concerns(db, key) for sweep in sweeps)}
 
     def writes(self, db: int, keys: Collection[bytes]) -> dict[bytes, list[Write]]:
@@ -241,8 +256,8 @@ class Window:
             generation = generations[-1]
             generation.last_seq = recent.end = seq
             for db, commands in self._selection(origin, seq).runs:
-                for is_notice, keys in enumerate(_keys_of(commands, with_sources=False)):
-                    generation.keys.setdefault((db, bool(is_notice)), {}).update(dict.fromkeys(keys, seq))
+                for each, keys in _keys_of(commands, with_sources=False).items():
+                    generation.keys.setdefault((db, each), {}).update(dict.fromkeys(keys, seq))
                     generation.size += len(keys)
             if len(generations) * _GENERATION_KEYS > _MEMORY_KEYS:
                 recent.start = generations.popleft().last_seq

@@ -46,8 +46,9 @@ end
 
 local function fail(command, err)
   broken[id(command[2])] = true
-  local inner = type(command[3]) == 'table' and type(command[3][1]) == 'string' and command[1] == '@run'
-  note({'@failed', command[2], string.lower(command[1]), inner and command[3][1] .. ': ' .. err or err})
+  local inner = command[1] == '@derive' and command[4] or command[3]
+  if type(inner) == 'table' and type(inner[1]) == 'string' then err = inner[1] .. ': ' .. err end
+  note({'@failed', command[2], string.lower(command[1]), err})
 end
 
 local function refuse(key)
@@ -79,6 +80,8 @@ local function fields_of(list)
   for i = 1, #list, 2 do fields[list[i]] = list[i + 1] end
   return fields
 end
+
+local function top_of(stream) return fields_of(call('xinfo', 'stream', stream))['last-generated-id'] end
 
 -- Each gives what stands for the value in any encoding: all of it, or its size and ends when large.
 local describe = {}
@@ -126,8 +129,7 @@ function describe.stream(key, most)
     local fields = fields_of(group)
     groups[i] = {fields['name'], fields['last-delivered-id'], fields['pending']}
   end
-  local top = fields_of(call('xinfo', 'stream', key))['last-generated-id']
-  return {call('xlen', key), top, groups, call('xrevrange', key, '+', '-', 'count', math.floor(most / 16))}
+  return {call('xlen', key), top_of(key), groups, call('xrevrange', key, '+', '-', 'count', math.floor(most / 16))}
 end
 
 local function fingerprint(key, most)
@@ -143,6 +145,14 @@ local function probe(key, side, count)
   return digest(ends), size
 end
 
+-- A list's head, the length of its hidden middle, and its tail; any other value as a payload.
+local function content_of(key, depth)
+  if call('type', key).ok ~= 'list' then return call('dump', key) or '' end
+  local hidden = call('llen', key) - 2 * depth
+  if hidden <= 0 then return {call('lrange', key, 0, -1), 0, {}} end
+  return {call('lrange', key, 0, depth - 1), hidden, call('lrange', key, -depth, -1)}
+end
+
 local special = {}
 
 special['@probe'] = function(c)
@@ -156,7 +166,7 @@ special['@guard'] = function(c)
 end
 
 special['@content'] = function(c)
-  tell('content', c[2], call('dump', c[2]) or '', fingerprint(c[2], GUARD_ELEMENTS))
+  tell('content', c[2], content_of(c[2], tonumber(c[3])), fingerprint(c[2], GUARD_ELEMENTS))
 end
 
 special['@scan'] = function(c)
@@ -167,8 +177,10 @@ end
 special['@note'] = function(c)
   local key, wanted = c[2], c[3]
   local name = wanted[1]
-  if name == '@snap' or name == '@census' then
-    note({name, key, call('dump', key) or '', text(call('pexpiretime', key)), wanted[3]})
+  if name == '@snap' then
+    note({name, key, call('dump', key) or '', text(call('pexpiretime', key))})
+  elseif name == '@census' then
+    note({name, key, content_of(key, tonumber(wanted[4])), text(call('pexpiretime', key)), wanted[3]})
   elseif name == '@check' then
     note({name, key, fingerprint(key, CHECK_ELEMENTS)})
   elseif name ~= '@doom' then
@@ -192,6 +204,14 @@ special['mset'] = function(c)
 end
 
 special['@keep'] = function(c) return try('set', c[2], c[3], 'KEEPTTL') end
+special['@hkeep'] = function(c)
+  for i = 3, #c, 2 do
+    local deadline = try('hpexpiretime', c[2], 'FIELDS', 1, c[i]) -- an error where fields have none
+    local result = try('hset', c[2], c[i], c[i + 1])
+    if failed(result) then return result end
+    if (deadline[1] or 0) > 0 then call('hpexpireat', c[2], text(deadline[1]), 'FIELDS', 1, c[i]) end
+  end
+end
 special['@run'] = function(c) return try(unpack(c[3])) end
 special['@refuse'] = function(c) return {err = c[3]} end
 
@@ -220,6 +240,23 @@ special['@expired'] = function(c)
   local deadline = call('pexpiretime', c[2])
   if deadline >= 0 and deadline <= tonumber(c[3]) then return try('pexpireat', c[2], 1) end
   if deadline ~= -2 then tell('survived', c[2]) end
+end
+
+special['@hexpired'] = function(c)
+  for i = 3, #c do
+    local deadline = try('hpexpiretime', c[2], 'FIELDS', 1, c[i])[1] or -1
+    if deadline > now_ms() then tell('survived', c[2]) else try('hdel', c[2], c[i]) end
+  end
+end
+
+-- A deadline that has passed is left to its origin's `@hexpired`, since a renewal may come first.
+special['@hexpire'] = function(c)
+  local deadline = tonumber(c[4])
+  if try('hexists', c[2], c[3]) == 0 then return {err = 'a field has expired here'} end
+  local name, result = deadline < 0 and 'hpersist' or 'hpexpireat'
+  if deadline < 0 then result = try(name, c[2], 'FIELDS', 1, c[3]) end
+  if deadline > now_ms() then result = try(name, c[2], c[4], 'FIELDS', 1, c[3]) end
+  if failed(result) then return {err = name .. ': ' .. result.err} end
 end
 
 special['@derive'] = function(c)
@@ -277,8 +314,8 @@ end
 
 special['@reorder'] = guarded(function(c)
   local deadline = call('pexpiretime', c[2])
-  call(POP[c[3]], c[2], #c[4])
-  local result = each_chunk(PUSH[c[3]], c[2], c[4], 1)
+  call(POP[c[3]], c[2], c[4])
+  local result = each_chunk(PUSH[c[3]], c[2], c[5], 1)
   if deadline >= 0 then call('pexpireat', c[2], text(deadline)) end
   return result
 end)
@@ -287,8 +324,18 @@ end)
 special['@xadd'] = function(c)
   local result = try('xadd', c[2], unpack(c, 3))
   if not string.find(failed(result) or '', 'equal or smaller') then return result end
-  local top = fields_of(call('xinfo', 'stream', c[2]))['last-generated-id']
-  return try('xadd', c[2], string.match(top, '^%d+') .. '-*', unpack(c, 4))
+  return try('xadd', c[2], string.match(top_of(c[2]), '^%d+') .. '-*', unpack(c, 4))
+end
+
+special['@top'] = function(c)
+  tell('content', c[2], call('type', c[2]).ok == 'stream' and top_of(c[2]) or '0-0', '')
+end
+
+-- Entries that clients added after `@top` are carried over the commands between these two.
+local lifted
+special['@lift'] = function(c) lifted = try('xrange', c[2], '(' .. c[3], '+') end
+special['@lower'] = function(c)
+  for _, entry in ipairs(lifted) do special['@xadd']({'@xadd', c[2], entry[1], unpack(entry[2])}) end
 end
 
 special['@notify'] = function(c)

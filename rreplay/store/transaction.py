@@ -6,7 +6,7 @@ The markers are the same, and WATCH stands in for the script's check of the leas
 from operator import itemgetter
 
 from rreplay.core.frames import Command, Run
-from rreplay.store.connection import Argument, Connection, RedisError
+from rreplay.store.connection import Argument, Connection, RedisError, is_large
 
 _WORTH_COMMANDS = 200
 _name = itemgetter(0)
@@ -16,7 +16,9 @@ def suits(runs: list[Run]) -> bool:
     names = {name for _, commands in runs for name in set(map(_name, commands))}
     # Fused SETs come first.
     size = sum(len(commands) + len(commands[0]) // 2 for _, commands in runs if commands)
-    return size >= _WORTH_COMMANDS and not any(name[:1] == b"@" for name in names)
+    if any(name[:1] == b"@" for name in names):
+        return False
+    return size >= _WORTH_COMMANDS or any(is_large(c) for _, commands in runs for c in commands)
 
 
 async def run_transaction(

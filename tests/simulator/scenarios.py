@@ -75,6 +75,12 @@ def queues_lose_nothing(world):
     unique = style == "zset" or choose.random() < 0.8
     pop_rate, pushed, delivered = choose.choice([0.2, 0.5, 0.7]), Counter(), {s: Counter() for s in consumers}
     taken = []
+    if style != "zset" and choose.random() < 0.3:
+        pushed.update(
+            backlog := [b"old %d" % (n if unique else n % 3) for n in range(choose.choice([200, 3000]))]
+        )
+        world.sites[0].client("RPUSH", "jobs", *backlog)
+        world.settle()
 
     def push(site):
         job = b"%d" % (pushed.total() if unique else choose.randrange(3))

@@ -33,13 +33,13 @@ DATABASES = 2
 _VIRTUAL_TIME = b"""
 local function reap(key)
   local deadline = key and redis.pcall('pexpiretime', key)
-  if type(deadline) == 'number' and deadline >= 0 and deadline <= tonumber(ARGV[#ARGV]) then
+  if type(deadline) == 'number' and deadline >= 0 and deadline <= tonumber(ARGV[3]) then
     redis.call('pexpireat', key, 1)
   end
 end
 local function timed(run)
   return function(name, key, ...)
-    if name == 'time' then return {0, ARGV[#ARGV] * 1000} end
+    if name == 'time' then return {0, ARGV[3] * 1000} end
     if name == 'select' then return run(name, key) end
     reap(key)
     local result = run(name, key, ...)
@@ -259,14 +259,9 @@ class Site:
 
     def _run(self, batch, seal):
         runs, _ = batch.script(self.redis.dialect, cluster=False)
-        reply = self.call(
-            0,
-            "EVALSHA",
-            self.redis.sha,
-            0,
-            *script.arguments(OWN_KEY, self._nonce, True, seal, runs),
-            self.now_ms,
-        )
+        arguments = script.arguments(OWN_KEY, self._nonce, True, seal, runs)
+        arguments[2] = self.now_ms  # a flag that only has to be set, so it can carry the virtual time
+        reply = self.call(0, "EVALSHA", self.redis.sha, 0, *arguments)
         assert not isinstance(reply, Exception), reply
         self._nonce, self._last_seal = seal.nonce, seal
         self._sealed_events, self._events = self._events, Counter()
