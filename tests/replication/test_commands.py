@@ -134,7 +134,7 @@ def test_every_write_has_the_same_effect_at_the_peer(lab, new_pair, examples, or
     written = dump(group[origin])
     settled(group)
     assert group.wait_equal(PATIENCE) == written
-    assert conflicts(*group) == []
+    assert [(record["key"], record.get("error")) for record in conflicts(*group)] == []
 
 
 def test_newer_stream_commands_run_at_the_peer_or_are_refused_by_name(new_pair):
