@@ -22,6 +22,7 @@ _REST_US = 2000  # a hot key's next client write often makes the mend needless
 _REST_PER_WRITE_US = 40
 _REST_PER_KILOBYTE_US = 200
 _WAIT_US = 100_000
+_WAIT_PER_KEY_US = 200
 _LONGEST_BACKOFF_US = 30_000_000
 _WITH_VALUE = (Kind.SNAPSHOT, Kind.CENSUS)
 
@@ -39,7 +40,7 @@ class Contests:
         self._window = window
         self._resting: dict[Key, History] = {}
         self._queue: list[tuple[int, int, History]] = []
-        self._waiting = 0
+        self._waiting: set[Key] = set()  # on frames from other sites, so they must not hold frames up
         self._tiebreak = itertools.count()
         self._in_flight: dict[Key, History] = {}
 
@@ -70,6 +71,7 @@ class Contests:
     def touch(self, history: History) -> None:
         key = history.db, history.key
         self._in_flight[key] = history
+        self._waiting.discard(key)
         if key not in self.unsettled:
             self._resting.pop(key, None)
             self.unsettled[key] = history
@@ -91,7 +93,7 @@ class Contests:
         return self._queue[0][0] if self._queue else None
 
     def is_crowded(self, now_us: int) -> bool:
-        return len(self.unsettled) > MOST_UNSETTLED and self._queue[0][0] <= now_us
+        return len(self.unsettled) - len(self._waiting) > MOST_UNSETTLED and self._queue[0][0] <= now_us
 
     def oldest_floor(self) -> Floor:
         owing = (h for h in self._resting.values() if h.unchecked or h.must_check)
@@ -127,9 +129,10 @@ class Contests:
         db, key = history.db, history.key
         step = next_step(history, moment)
         history.content = None
+        (self._waiting.add if step.waiting or history.failures else self._waiting.discard)((db, key))
         size = max((_size(w.command[2]) for w in history.writes if w.kind in _WITH_VALUE), default=0)
         rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US + size * _REST_PER_KILOBYTE_US // 1024
-        backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << history.failures) if history.failures else 0
+        backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << min(history.failures, 10)) if history.failures else 0
         history.rested_us = now_us + (1 if step.probe else max(rest_us, backoff_us))
         if step is SETTLED or step.waiting or (step.note and step.note[0] in (b"@census", b"@snap")):
             self.unanswered.pop((db, key), None)
@@ -142,7 +145,9 @@ class Contests:
                 self._resting[db, key] = history
             return
         self._take(batch, history, step)
-        self._schedule(history, history.rested_us + (_WAIT_US if step.waiting else 0))
+        self._schedule(
+            history, history.rested_us + (_WAIT_US + len(self._waiting) * _WAIT_PER_KEY_US) * step.waiting
+        )
 
     def _take(self, batch: Batch, history: History, step: Step) -> None:
         db, key = history.db, history.key

@@ -48,7 +48,7 @@ class History:
         self.depth = 0  # how much more of a long list the next census shows
         self.content: Content | None = None  # as of the last probe, with its fingerprint
         self.fingerprint = b""  # empty if the probe read only a stream's top id
-        # For a mend in flight that `ran` will not show: the length of `ran` before it, and members it removes.
+        # Of a mend in flight that `ran` will not show: the length of `ran` before it, and what it removes.
         self.mending: tuple[int, set[Cell]] | None = None
         self._forget()
 
