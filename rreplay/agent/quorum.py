@@ -92,6 +92,10 @@ class Quorum(Feature):
         everywhere = min(held.get(site, 0) for site in sites)
         if everywhere > seq and len(sites) >= config.write_quorum:
             seq = everywhere
+        furthest = sorted((held.get(site, 0) for site in sites - {config.site}), reverse=True)
+        if not (context.rules.narrows or context.rules.others) and len(furthest) >= config.write_quorum - 1:
+            # After a restart, with a site away, the ring need not be read from where that site stopped.
+            seq = max(seq, furthest[config.write_quorum - 2] - _FRAMES_PER_PASS)
         for _ in range(_FRAMES_PER_PASS):
             if seq >= last:
                 return seq

@@ -137,18 +137,18 @@ class _Pass:
 
     async def _act(self, found: list[Verdict]) -> dict[Entry, str]:
         failed = [verdict.entry for verdict in found if verdict.outcome == "failed"]
-        actions = dict.fromkeys(failed, "kept")
+        undone: set[Entry] = set()
         allowed = await self._ask_writers(REPORT, failed)
         for site, entries in undoable(found, self._donors({site_of(e.origin) for e in allowed})).items():
             barred = {entry.key_id for entry in entries if entry not in allowed}
             if kept := await self._ask_writers(KEEP, [e for e in entries if e.key_id not in barred]):
-                actions |= dict.fromkeys(await self._entries(site, UNDO, kept), "rolled back")
+                undone |= await self._entries(site, UNDO, kept)
+        actions = dict.fromkeys(failed, "kept") | dict.fromkeys(undone, "rolled back")
         for site, standing in self._standings.items():
             due = {o: last for o, last in self._stretch.items() if self._topology.leads_to(site_of(o), site)}
             behind = {origin: last for origin, last in due.items() if standing.highest.get(origin, 0) < last}
-            # After a rollback, what the other sites that refused then fetch is the old value.
             if behind or standing.failures:
-                request = behind, [failure.entry for failure in standing.failures]
+                request = behind, [failure.entry for failure in standing.failures], undone
                 actions = dict.fromkeys(await self._entries(site, FETCH, request), "fetching") | actions
         return actions
 

@@ -113,14 +113,15 @@ class Refusals(Feature):
         return Standing.of_all([standing for _, standing in shards])
 
     def _fetch(self, request: Any) -> list[Entry]:
-        stretch, entries = msgspec.convert(request, tuple[Position, set[Entry]])
+        stretch, entries, undone = msgspec.convert(request, tuple[Position, set[Entry], set[Entry]])
         for origin, last in stretch.items():
             if self.context.backlog.last(origin) < last:
                 self.context.mesh.fetch(origin)
         retried = []
         for term in self.terms.values():
             for refusal in (refusal for refusal in self._review(term) if refusal.entry in entries):
-                retry_now(term.merger.contests, refusal.history)
+                # What is to be fetched after a rollback is the old value, which is still on its way.
+                retry_now(term.merger.contests, refusal.history, afresh=refusal.entry in undone)
                 retried.append(refusal.entry)
             term.wake()
         return retried

@@ -50,8 +50,9 @@ def refusals(history: History, site: str) -> Iterator[Refusal]:
             yield Refusal(Entry(origin, seq, identity), max(first.timestamp, timestamp), history)
 
 
-def retry_now(contests: Contests, history: History) -> None:
-    history.failures, history.rested_us = min(history.failures, 1), 0
+def retry_now(contests: Contests, history: History, afresh: bool = False) -> None:
+    """`afresh` also starts the pauses between retries anew."""
+    history.failures, history.rested_us = 1 if afresh else history.failures, 0
     contests.touch(history)
 
 

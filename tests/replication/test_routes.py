@@ -30,9 +30,13 @@ class Watcher:
         self.events.psubscribe("__keyevent@*")
         assert self.events.get_message(timeout=PATIENCE)
 
-    def keys(self):
+    def written(self):
         self.client.publish("__keyevent@end", "")
         return set(iter(lambda: self.events.get_message(timeout=PATIENCE)["data"], b""))
+
+
+def unseen_delete(site, key):
+    site.client().eval("redis.set_repl(redis.REPL_NONE) redis.call('del', KEYS[1])", 1, key)
 
 
 def keys_in_rings(site):
@@ -54,9 +58,39 @@ def test_a_routed_key_crosses_a_relay_without_entering_its_redis(lab):
     pass_writes(a, b, d)
     pass_writes(c, b, d)
     wait_stable(a, b, c, d)
-    assert {key for key in watcher.keys() if not key.startswith(b"__rreplay")} == {b"mark:a", b"mark:c"}
+    assert {key for key in watcher.written() if not key.startswith(b"__rreplay")} == {b"mark:a", b"mark:c"}
     assert b"ac:total" in keys_in_rings(b)
     assert keys_in_rings(d) == {b"mark:a", b"mark:c"}
+
+
+def test_full_sync_and_repair_keep_a_routed_key_out_of_the_relay(lab):
+    a, b, c = group = lab.sites(*"abc", links=["ab", "bc"], settings=route("ac:*", "ac"), start=False)
+    a.client().mset({"ac:old": 1, "shared": 1})
+    watcher = Watcher(b)
+    group.start()
+    a.client().set("ac:new", 1)
+    wait_value([c], "ac:new", b"1")
+    wait_value([c], "ac:old", b"1")
+    wait_value([b, c], "shared", b"1")
+
+    c.redis.kill()
+    c.redis.start()
+    wait_until(lambda: c.client().exists("ac:old", "ac:new", "shared") == 3, PATIENCE, "c to be refilled")
+    group.barrier()
+
+    wait_stable(a, b, c)
+    unseen_delete(c, "ac:old")
+    assert c.client().get("ac:old") is None
+    assert a.agent.cli("verify").returncode != 0
+    repaired = a.agent.cli("repair", "--yes")
+    assert repaired.returncode == 0, repaired.stdout + repaired.stderr
+    wait_value([c], "ac:old", b"1")
+    group.barrier()
+    assert b.agent.cli("verify").returncode == 0
+    assert b.agent.cli("repair", "--yes").returncode == 0
+    written = watcher.written()
+    assert b"shared" in written
+    assert not [key for key in written if key.startswith(b"ac:")]
 
 
 def test_a_routed_key_takes_no_detour_before_a_path_of_targets_has_first_come_up(lab):

@@ -58,6 +58,19 @@ def test_a_part_crosses_a_non_target_only_without_a_configured_path_of_targets()
     assert not view.may_cross("a", ("c", "d", "e"), ["b"], "c")
 
 
+def test_a_part_crosses_no_other_site_while_a_target_s_links_are_unknown():
+    def view(*heard):
+        peers = {"a": "bd", "b": "ac", "c": "b", "d": "a"}
+        nodes = {site: Node(site, "1", site, dict.fromkeys(peers[site], "both"), ()) for site in heard}
+        return Topology("a", nodes)
+
+    assert view(*"ab").carriers("a", ("c",)) == set("ac")
+    assert view(*"abc").carriers("a", ("c",)) == set("abc")
+    assert view(*"abc").carriers("a", ("c", "d")) == set("acd")
+    assert not view(*"abc").may_cross("a", ("c", "d"), ["b"], "c")
+    assert view(*"abcd").carriers("a", ("c", "d")) == set("abcd")
+
+
 def test_one_needed_relay_may_stand_in_for_another():
     view = topology("a1", "a1-d1 d1-c1", down="a1-b1 b1-c1")
     assert view.carriers("a", ("c",)) == set("abc")
