@@ -37,6 +37,7 @@ class Fleet(Feature):
         self._terms, self._features = terms, features
         self._leases, self._survey = Leases(context, terms), Survey(context)
         self._problem: str | None = None
+        self._complete = False  # whether every master that has slots has a worker
         self._homeless: Counter[tuple[str, int]] = Counter()
         self._tailed: dict[tuple[str, str], tuple[str, str]] = {}
         self._even_at = time.monotonic()
@@ -44,7 +45,7 @@ class Fleet(Feature):
     @property
     def ready(self) -> bool:
         workers = self.workers.values()
-        tailing = bool(workers) and all(worker.state in ("active", "standby") for worker in workers)
+        tailing = self._complete and all(worker.state in ("active", "standby") for worker in workers)
         return tailing and all(term.synced for term in self.terms.values())
 
     def problems(self) -> list[str]:
@@ -90,9 +91,12 @@ class Fleet(Feature):
                 )
                 tasks.create_task(self._employ(name))
             self.workers[name].follow(seat)
-            self.workers[name].other_masters = owners - {seat.node_id}
-        self._survey.shards = {name for name, seat in named.items() if seat.layout.owned}
-        if not uncovered and len(self._survey.shards) == len(owners):
+            self.workers[name].masters = owners
+        self._survey.shards = {name for name, seat in named.items() if seat.layout.owned or not seat.failing}
+        self._complete = owners <= {seat.node_id for seat in named.values()}
+        if not self._complete:
+            return "a master of the Cluster is down; its shard waits for a failover"
+        if not uncovered:
             self._retire(named)
         return problem or self._leases.twin()
 
@@ -118,7 +122,7 @@ class Fleet(Feature):
         nameless = []
         for seat in seats:
             if seat.node_id not in known and not seat.failing:
-                name = await self._stored_name(seat, owners - {seat.node_id})
+                name = await self._stored_name(seat, owners)
                 if name is None:
                     nameless.append(seat)
                 elif name not in named or named[name].node_id not in owners:
@@ -129,11 +133,11 @@ class Fleet(Feature):
             named[next(name for name in candidates if name and name not in taken)] = seat
         return named
 
-    async def _stored_name(self, seat: Seat, other_masters: set[str]) -> str | None:
+    async def _stored_name(self, seat: Seat, masters: set[str]) -> str | None:
         if not seat.layout.owned:
             return None
         with closing(await Connection.open(seat.node)) as connection:
-            keys = await find_own_keys(connection, seat.layout.owned, other_masters)
+            keys = await find_own_keys(connection, seat.layout.owned, masters)
         return shard_of(keys.seals[keys.own].origin).partition("/")[2] if keys.own else None
 
     def _reported_name(self, seat: Seat, taken: set[str]) -> str | None:

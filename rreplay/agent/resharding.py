@@ -124,10 +124,18 @@ class Resharding:
         if seal.slots or not reached:
             reached.append(holdings.remote(seal.seen, self._site))
         local = {origin: seq for origin, seq in seal.seen.items() if site_of(origin) == self._site}
-        seen = holdings.furthest([holdings.nearest(reached), local, *(a.released for a in answers)])
+        released = (answer.released for answer in answers)
+        seen = holdings.furthest([holdings.nearest(reached), local, self._other_shards(), *released])
         for answer in answers:
             clock.pass_own(answer.timestamp)
         return Placing(seen, clock.now(wall_us()))
+
+    def _other_shards(self) -> Position:
+        """As far as the rings go. They outlive a shard that is gone."""
+        backlog, own = self._context.backlog, f"{self._site}/{self._shard}"
+        return {
+            o: backlog.last(o) for o in backlog.origins() if site_of(o) == self._site and shard_of(o) != own
+        }
 
     def resume(self, seal: Seal | None, slots: SlotRanges) -> None:
         """With a new lease. Stored holdings wait for a survey, since they may have changed hands."""
@@ -147,15 +155,14 @@ class Resharding:
             if not (self._others or shard.disturbed or announced() != term.master.slots):
                 continue
             layout, before = await self._layout(), previous
-            if (previous := layout) != before:
+            if shard.homeless and layout.settled:
+                raise LeaseLost("its own key has moved with a slot")
+            if (previous := layout) != before or shard.homeless:
                 continue
-            if shard.homeless:
-                if layout.settled:
-                    raise LeaseLost("its own key has moved with a slot")
-            elif layout.settled != self._owned:
+            if layout.settled != self._owned:
                 await self._look_around(term, layout)
                 break
-            elif self._others and self.limit is None:
+            if self._others and self.limit is None:
                 await self._drop_adopted(tail)
             shard.disturbed = False
         tail.interrupt(Rearranged())
@@ -186,20 +193,14 @@ class Resharding:
     def rearrange(self, term: Term) -> Holding:
         """Once the term has ended: the holding that the next one applies frames to."""
         assert self._owned is not None
-        merger, backlog = term.merger, self._context.backlog
+        merger = term.merger
         mine = [Holding(term.master.slots, merger.applied, merger.restart_floor), *self._others]
         mine += [holding for seal in self._strays.values() for holding in holdings_of(seal)]
         active, self._others, self.limit = holdings.arrange(mine, self._theirs, self._owned, self._site)
         self._theirs = []
         term.tail.facts[holdings.FACT] = holdings.as_fact(self._others)
-        # The other shards' writes came here with the keys.
-        local = {
-            origin: merger.applied.get(origin, 0)
-            if shard_of(origin) == shard_of(merger.origin)
-            else backlog.last(origin)
-            for origin in {*backlog.origins(), *merger.applied}
-            if site_of(origin) == self._site
-        }
+        local = {origin: seq for origin, seq in merger.applied.items() if site_of(origin) == self._site}
+        local |= self._other_shards()  # their writes came here with the keys
         log.info("shard %s now has %d slots", self._shard, len(slots_in(self._owned)))
         return Holding(active.slots, active.applied | local, active.floor)
 

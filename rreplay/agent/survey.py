@@ -59,35 +59,40 @@ class Survey:
     async def ask(self, question: Question, tail: Tail) -> list[Answer]:
         """Waits until every shard has answered, and keeps the asker's lease meanwhile."""
         while True:
-            answers: list[Answer] = []
+            replies: list[Answer | None] = []
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ROUND_S), asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._answer_all(question, answers))
+                    tasks.create_task(self._answer_all(question, replies))
                     for agent in self._context.mesh.agents(self._context.config.site):
                         if agent != self._context.agent_id:
-                            tasks.create_task(self._ask_agent(agent, question, answers))
-            if self.shards <= {question.asker, *(answer.shard for answer in answers)}:
+                            tasks.create_task(self._ask_agent(agent, question, replies))
+            answers = [reply for reply in replies if reply]
+            if None not in replies and self.shards <= {question.asker, *(answer.shard for answer in answers)}:
                 return answers
             await tail.keep_lease()
             await asyncio.sleep(_RETRY_S)
 
-    async def _ask_agent(self, agent: str, question: Question, answers: list[Answer]) -> None:
+    async def _ask_agent(self, agent: str, question: Question, replies: list[Answer | None]) -> None:
         context, request = self._context, msgspec.msgpack.encode(question)
         with suppress(CallError):
-            async with aclosing(context.mesh.call(context.config.site, _CALL, request, agent)) as replies:
-                async for reply in replies:
-                    answers += msgspec.msgpack.decode(reply, type=list[Answer])
+            async with aclosing(context.mesh.call(context.config.site, _CALL, request, agent)) as call:
+                async for reply in call:
+                    replies += msgspec.msgpack.decode(reply, type=list[Answer | None])
 
     async def _serve(self, site: str, request: Any) -> AsyncGenerator[bytes, None]:
         if site == self._context.config.site:
-            answers: list[Answer] = []
-            await self._answer_all(msgspec.msgpack.decode(request, type=Question), answers)
-            yield msgspec.msgpack.encode(answers)
+            replies: list[Answer | None] = []
+            await self._answer_all(msgspec.msgpack.decode(request, type=Question), replies)
+            yield msgspec.msgpack.encode(replies)
 
-    async def _answer_all(self, question: Question, answers: list[Answer]) -> None:
+    async def _answer_all(self, question: Question, replies: list[Answer | None]) -> None:
+        """None stands for a shard that is tailed here and cannot answer just now."""
+
         async def answer(shard: str, tail: Tail) -> None:
+            replies.append(None)
             with suppress(OSError, RedisError):
-                answers.append(await self._answer(shard, tail, question))
+                replies.append(await self._answer(shard, tail, question))
+                replies.remove(None)
 
         async with asyncio.TaskGroup() as tasks:
             for shard, tail in self.tails.items():

@@ -50,7 +50,7 @@ class Worker:
         self.state = "connecting"  # or "standby", "starting", "active", "retiring"
         self.problem: str | None = None
         self.floor: Position = {}  # of the holder's last seal, while this agent stands by
-        self.other_masters: set[str] = set()
+        self.masters: set[str] = set()  # the ids of all that own slots
         self.had_slots = bool(seat.layout.owned)
         self._context, self._terms, self._features = context, terms, features
         self._leases, self._survey = leases, survey
@@ -162,7 +162,7 @@ class Worker:
         if not shard.is_cluster:
             return None
         layout = await own_layout(shard.connection)
-        keys = await find_own_keys(shard.connection, layout.owned, self.other_masters)
+        keys = await find_own_keys(shard.connection, layout.owned, self.masters)
         shard.own_key = keys.own or keys.free(layout.settled) or b""
         return keys.own
 
@@ -251,4 +251,7 @@ class Worker:
             former.close()
             await former.seal_alone()
             log.info("shard %s has given up its last slot", self.master.shard)
+            await asyncio.sleep(
+                _COURTESY_S
+            )  # it answers surveys until its last frames have reached every agent
         self._saved.remove()

@@ -156,7 +156,7 @@ class Merger:
             for (db, key), guard in self._guards.items():
                 batch.probes.add(db, [b"@probe", key, *guard])
         self._probes = {}
-        if not batch.writes and not batch.probes:
+        if not (batch.writes or batch.probes or batch.notes):
             # Nothing for Redis: the next seal will record the new position.
             self.applied.update(batch.advanced)
             batch.advanced, self._in_flight = {}, []

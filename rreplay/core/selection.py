@@ -136,10 +136,11 @@ class Selector:
 
     def _sweep(self, frame: Frame, db: int, command: Command) -> Sweep:
         theirs, site = KeyRules.unpack(command[-1]), site_of(frame.origin)
-        here, mask = self.opener.site, slot_mask(frame.slots)
+        here, slots = self.opener.site, shared_slots(frame.slots, self.slots)
+        mask = slot_mask(slots)
 
         def concerns(db: int, key: bytes) -> bool:
-            if frame.slots != ALL_SLOTS and not mask[slot_of(key)]:
+            if slots != ALL_SLOTS and not mask[slot_of(key)]:
                 return False
             if site == here:
                 return theirs.targets(db, key) != ()

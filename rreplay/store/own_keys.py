@@ -23,8 +23,8 @@ class OwnKeys(NamedTuple):
         return next((key for key in keys if key not in self.seals), None)
 
 
-async def find_own_keys(connection: Connection, slots: SlotRanges, other_masters: set[str]) -> OwnKeys:
-    """A key that one of the other masters wrote has migrated here, and is never this shard's."""
+async def find_own_keys(connection: Connection, slots: SlotRanges, masters: set[str]) -> OwnKeys:
+    """A key that another of the `masters` wrote has migrated here, and is never this shard's."""
     tags = b"".join(map(slot_tags().__getitem__, slots_in(slots)))
     found = await connection.call("EVAL", script.FIND.source, 0, KEY_PREFIX, tags)
     seals = {key: decode_seal(seal) for key, seal in found}
@@ -36,5 +36,5 @@ async def find_own_keys(connection: Connection, slots: SlotRanges, other_masters
         in_stream = seal.checkpoint.replication_id in (info["master_replid"], info["master_replid2"])
         return in_stream or seal.facts.get(NODE_FACT) == node_id, seal.timestamp
 
-    ours = [key for key in seals if rank(key)[0] or seals[key].facts.get(NODE_FACT) not in other_masters]
+    ours = [key for key in seals if rank(key)[0] or seals[key].facts.get(NODE_FACT) not in masters]
     return OwnKeys(max(ours, key=rank, default=None), seals)

@@ -84,7 +84,7 @@ class Shard:
         fence = [spelled(seal.slots).encode()] if self.is_cluster and runs else []
         result, self._sent = None, seal.nonce
         if not self.is_cluster and suits(runs):
-            closing = ("EVAL", script.SEAL.source, 0, *arguments([]))
+            closing = (b"EVAL", script.SEAL.source, b"0", *arguments([]))
             opening = encode_seal(seal)
             result = await run_transaction(self.connection, self.own_key, self.nonce, opening, runs, closing)
         code = script.APPLY if batch.writes else script.SEAL

@@ -1,0 +1,91 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from cluster_kit import counting
+
+from rreplay.lab import wait_until
+
+QUICK = ["--cluster-node-timeout", 1500]
+
+
+def deployment(lab, kind):
+    return lab.cluster(3, 1, QUICK) if kind == "cluster" else lab.sentinel()
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinel"])
+@pytest.mark.parametrize("how", ["failover", "kill_master"])
+@pytest.mark.parametrize("where", ["a", "ab"])
+def test_counters_stay_exact_through_a_change_of_master(lab, kind, how, where):
+    """Both sites write, so the one that fails over is a source and a destination."""
+    redis = {name: deployment(lab, kind) for name in where}
+    group = lab.sites("a", "b", redis=redis)
+    with counting(group) as counters, ThreadPoolExecutor() as pool:
+        promoted = list(pool.map(lambda servers: getattr(servers, how)(), redis.values()))
+        counters.wait_for_more(200)
+    counters.check(may_lose=how == "kill_master")
+    assert f"now has master 127.0.0.1:{promoted[0].port}" in group["b"].agent.log()
+
+
+def cut_off(replica, master):
+    """The replica stays behind, since its master no longer lets it in."""
+    replica.admin.config_set("masterauth", "wrong")
+    replica.admin.config_set("masteruser", "nobody")
+    replica.admin.execute_command("CLIENT", "KILL", "TYPE", "master")
+    wait_until(lambda: not replica.follows(master))
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinel"])
+def test_the_tail_that_a_lagging_replica_missed_comes_back(lab, kind):
+    servers = deployment(lab, kind)
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master = servers.masters()[0]
+    replica = (servers.replicas(master) if kind == "cluster" else servers.replicas())[0]
+    with counting(group) as counters:
+        cut_off(replica, master)
+        counters.wait_for_more(300)
+        a.client().set("{b}missed", "yes")
+        wait_until(lambda: b.client().get("{b}missed"))
+        assert servers.kill_master() is replica
+    counters.check(may_lose=True)
+    assert replica.admin.get("{b}missed") == b"yes"
+    assert "lacks writes that this site has shipped" in a.agent.log()
+
+
+def test_a_frame_that_the_replica_has_half_of_is_finished_once(lab):
+    servers = lab.sentinel()
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master, [replica] = servers.master(), servers.replicas()
+    group.barrier()
+    a.agent.signal(signal.SIGSTOP)  # so that one seal closes both halves
+    for round_ in ("kept", "missed"):
+        for _ in range(10):
+            master.admin.incr("count")
+            master.admin.rpush("log", round_)
+        master.admin.set(round_, 1)
+        if round_ == "kept":
+            wait_until(lambda: replica.admin.get("kept"))
+            cut_off(replica, master)
+    a.agent.signal(signal.SIGCONT)
+    wait_until(lambda: b.client().get("missed"))
+    servers.kill_master()
+    group.wait_equal()
+    assert replica.admin.get("count") == b"20"
+    assert replica.admin.lrange("log", 0, -1) == [b"kept"] * 10 + [b"missed"] * 10
+
+
+def test_writes_that_were_received_but_never_sealed_survive(lab):
+    servers = lab.sentinel()
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master, [replica] = servers.master(), servers.replicas()
+    group.barrier()
+    master.admin.incr("count")
+    wait_until(lambda: replica.admin.get("count"))
+    cut_off(replica, master)
+    # The pause begins with the writes, so no seal can follow them.
+    master.admin.pipeline().incrby("count", 10).execute_command("CLIENT", "PAUSE", 60_000, "WRITE").execute()
+    wait_until(lambda: master.admin.info("clients")["blocked_clients"])
+    assert b.client().get("count") != b"11"
+    servers.kill_master()
+    group.wait_equal()
+    assert [site.client().get("count") for site in group] == [b"11", b"11"]

@@ -1,0 +1,189 @@
+import itertools
+import random
+import shutil
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import redis
+from cluster_kit import counting, holders
+from redis.crc import key_slot
+
+from rreplay.core.slots import slot_tags
+from rreplay.lab import wait_until
+
+
+def keys_in(slots, prefix, count):
+    return [f"{prefix}:{n}{{{slot_tags()[slots[n * len(slots) // count]].decode()}}}" for n in range(count)]
+
+
+def counters_around(slots):
+    return keys_in(slots, "moving", 150) + [f"counter:{number}" for number in range(50)]
+
+
+def reshard(servers, source, target, slots):
+    ends = "--cluster-from", servers.node_id(source), "--cluster-to", servers.node_id(target)
+    command = [shutil.which("redis-cli") or "valkey-cli", "--cluster", "reshard", f"127.0.0.1:{source.port}"]
+    subprocess.run(
+        [*command, *ends, "--cluster-slots", str(slots), "--cluster-yes"], check=True, capture_output=True
+    )
+
+
+@contextmanager
+def keeping_lists(site, slots):
+    """Pushes and deletes, whose outcome shows any change of order and any DEL that was lost or made up."""
+    client, stopping, chance = site.client(), threading.Event(), random.Random(1)
+    model = {key: [] for key in keys_in(slots, f"list:{site}", 100)}
+    idle = dict.fromkeys(keys_in(slots, f"idle:{site}", 500), b"kept")
+    client.mset_nonatomic(idle)
+
+    def write():
+        for number in itertools.count():
+            if stopping.wait(0.001):
+                return
+            key = chance.choice(list(model))
+            if chance.random() < 0.2:
+                client.delete(key)
+                model[key] = []
+            else:
+                client.rpush(key, number)
+                model[key].append(b"%d" % number)
+
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write)
+        try:
+            yield
+        finally:
+            stopping.set()
+        writing.result()
+    site.group.wait_equal(40)
+    for other in site.group:
+        reader = other.client()
+        assert {key: reader.lrange(key, 0, -1) for key in model} == model
+        assert {key: reader.get(key) for key in idle} == idle
+
+
+def test_slots_move_at_both_sides_under_writes(lab):
+    a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(3), "b": lab.cluster(3)})
+    slots = range(1500)
+    with (
+        keeping_lists(a, slots),
+        counting(group, counters_around(slots)) as counters,
+        ThreadPoolExecutor() as pool,
+    ):
+        list(pool.map(lambda site: reshard(site.redis, *site.masters()[:2], 1500), group))
+    counters.check()
+    assert b.redis.slot_owners()[1499] is not b.redis.slot_owners()[1500]
+
+
+def test_writes_at_the_new_owner_wait_for_the_old_owners_delayed_stream(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    a.add_agent()
+    source, target = a.masters()
+    wait_until(lambda: set(holders(a).values()) == set(a.agents))
+    slow, slots = holders(a)[source], range(1500)
+    with (
+        keeping_lists(a, slots),
+        counting(group, counters_around(slots)) as counters,
+        ThreadPoolExecutor() as pool,
+    ):
+        moving = pool.submit(reshard, a.redis, source, target, 1500)
+        while not moving.done():
+            slow.signal(signal.SIGSTOP)
+            counters.wait_for_more(100)
+            slow.signal(signal.SIGCONT)
+            counters.wait_for_more(30)
+        moving.result()
+    counters.check()
+
+
+def test_an_agent_may_be_killed_while_slots_move(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(3)})
+    (source, target, _), slots = a.masters(), range(1500)
+    with (
+        keeping_lists(a, slots),
+        counting(group, counters_around(slots)) as counters,
+        ThreadPoolExecutor() as pool,
+    ):
+        moving = pool.submit(reshard, a.redis, source, target, 1500)
+        wait_until(lambda: a.redis.slot_owners()[400] is target, 60)
+        a.agent.kill()
+        counters.wait_for_more()
+        a.agent.start(wait=False)
+        moving.result()
+    counters.check()
+
+
+def test_a_delete_in_a_slot_that_is_half_moved_arrives(lab):
+    a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    (source, target), slot, client = a.masters(), key_slot(b"b"), a.client()
+    for name in ("moved", "moved too", "deleted", "made again", "stays"):
+        client.set(f"{{b}}{name}", 5)
+    target.admin.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", a.redis.node_id(source))
+    source.admin.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", a.redis.node_id(target))
+    source.admin.migrate("127.0.0.1", target.port, ["{b}moved", "{b}moved too"], 0, 30_000)
+    client.delete("{b}deleted", "{b}made again")
+    client.incr("{b}made again")
+    b.client().incr("{b}moved")
+    b.client().set("{f}elsewhere", 1)
+    wait_until(lambda: b.client().get("{b}made again") == b"1" and client.get("{f}elsewhere"))
+    a.redis.move_slots([slot], target)
+    group.wait_equal()
+    names = "moved", "moved too", "deleted", "made again", "stays"
+    assert [b.client().get(f"{{b}}{name}") for name in names] == [b"6", b"5", None, b"1", b"5"]
+
+
+def test_a_shard_is_added_and_removed_again(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    first, slots = a.masters()[0], range(20)
+    with keeping_lists(a, slots), counting(group, counters_around(slots)) as counters:
+        added = a.redis.add_node()
+        wait_until(lambda: len(a.agent.status()["shards"]) == 3)
+        a.redis.move_slots(slots, added)
+        group.barrier()
+        a.redis.move_slots(slots, first)
+    counters.check()
+    wait_until(lambda: len(a.agent.status()["shards"]) == 2)
+
+
+def test_a_shard_keeps_its_name_when_its_own_key_moves(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    (source, target), slots = a.masters(), range(8172, 8192)
+    assert key_slot(source.admin.keys("__rreplay:*")[0]) in slots
+    names = {shard["master"]: shard["shard"] for shard in a.agent.status()["shards"]}
+    with keeping_lists(a, slots), counting(group, counters_around(slots)) as counters:
+        a.redis.move_slots(slots, target)
+    counters.check()
+    a.agent.restart()
+    assert {shard["master"]: shard["shard"] for shard in a.agent.status()["shards"]} == names
+    assert [len(master.admin.keys("__rreplay:*")) for master in a.masters()] == [1, 1]
+
+
+def test_an_atomic_migration_ships_nothing_of_its_own(lab):
+    servers = lab.cluster(3)
+    source, target, _ = servers.masters()
+    moves = {
+        "cluster|migration": (target, "MIGRATION", "IMPORT", 4000, 5461),
+        "cluster|migrateslots": (
+            source,
+            "MIGRATESLOTS",
+            "SLOTSRANGE",
+            4000,
+            5461,
+            "NODE",
+            servers.node_id(target),
+        ),
+    }
+    known = source.admin.command_list(pattern="cluster|migrat*")
+    move = next((move for name, move in moves.items() if name.encode() in known), None)
+    if move is None:
+        pytest.skip("this server has no atomic slot migration")
+    a, _ = group = lab.sites("a", "b", redis={"a": servers})
+    slots = range(4000, 5462)
+    with keeping_lists(a, slots), counting(group, counters_around(slots)) as counters:
+        move[0].admin.execute_command("CLUSTER", *move[1:])
+        wait_until(lambda: servers.slot_owners()[4000] is target, ignore=(redis.RedisError,))
+    counters.check()

@@ -1,0 +1,74 @@
+import json
+import shutil
+import signal
+from collections import Counter
+
+from cluster_kit import counting, holders
+
+from rreplay.lab import wait_until
+
+
+def test_a_standby_goes_on_where_a_lost_agent_stopped(lab):
+    a, _ = group = lab.sites("a", "b")
+    standby = a.add_agent()
+    with counting(group) as counters:
+        a.agent.kill()
+        shutil.rmtree(a.agent.data_dir)
+        wait_until(lambda: "tailing" in standby.log())
+        counters.wait_for_more()
+    counters.check()
+    assert "now has master" in group["b"].agent.log()
+
+
+def test_an_agent_with_a_fresh_data_dir_gets_its_rings_back(lab):
+    a, _ = group = lab.sites("a", "b")
+    with counting(group) as counters:
+        a.agent.kill()
+        shutil.rmtree(a.agent.data_dir)
+        a.agent.start()
+        counters.wait_for_more()
+    counters.check()
+
+
+def test_a_frozen_agent_that_wakes_after_the_takeover_writes_nothing(lab):
+    a, _ = group = lab.sites("a", "b")
+    standby = a.add_agent()
+    with counting(group) as counters:
+        a.agent.signal(signal.SIGSTOP)
+        wait_until(lambda: "tailing" in standby.log())
+        counters.wait_for_more()
+        a.agent.signal(signal.SIGCONT)
+        wait_until(lambda: a.agent.status()["shards"][0]["state"] == "standby")
+    counters.check()
+    assert list(holders(a).values()) == [standby]
+    assert a.agent.log().count("tailing") == 1
+
+
+def test_agents_share_the_shards_and_hand_them_over(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(4)})
+    refused = a.agent.cli("handover")
+    assert refused.returncode == 1
+    assert "no other agent" in refused.stderr
+    with counting(group) as counters:
+        second = a.add_agent()
+        wait_until(lambda: Counter(holders(a).values()) == {a.agent: 2, second: 2})
+        assert len(json.loads(a.agent.cli("handover", "--json").stdout)["shards"]) == 2
+        counters.wait_for_more(300)
+        assert set(holders(a).values()) == {second}
+    counters.check()
+
+
+def test_a_holder_that_reaches_no_peer_yields(lab):
+    a, b = group = lab.sites("a", "b", cuttable=False)
+    standby = a.add_agent()
+    with counting(group) as counters:
+        # Neither side has an address for the link between b and the holder any more.
+        for agent, gone in ((b.agent, a.agent), (a.agent, b.agent)):
+            config = agent.config_path.read_text().replace(
+                f"127.0.0.1:{gone.port}", f"127.0.0.1:{lab.port()}"
+            )
+            agent.config_path.write_text(config)
+        a.agent.reload()
+        b.agent.restart()
+        wait_until(lambda: list(holders(a).values()) == [standby])
+    counters.check()
