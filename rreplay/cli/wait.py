@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, seconds
-from rreplay.cli.output import print_json, say
+from rreplay.cli.output import note, print_json, say
 from rreplay.errors import UserError
 
 _GRACE_S = 10.0
@@ -22,14 +22,18 @@ def wait(
     from rreplay.config import load_config
 
     timeout_s = seconds(timeout, "--timeout")
-    settings, began, result = load_config(config), time.monotonic(), None
+    settings, began = load_config(config), time.monotonic()
+    result, told = None, False
     while result is None:
         left_s = began + timeout_s - time.monotonic()
         try:
             result = ask_one(settings, "wait", {"site": to, "timeout_s": left_s}, max(0, left_s) + _GRACE_S)
         except AgentDown:
-            if time.monotonic() - began > min(timeout_s, _START_S):
+            if left_s <= 0:
                 raise
+            if not told and time.monotonic() - began > _START_S:
+                note(f"The agent of site {settings.site} is not running. Waiting for it too.")
+                told = True
             time.sleep(0.1)
     if json:
         print_json(result)

@@ -345,7 +345,9 @@ def test_a_redis_that_is_down_is_waited_for(lab):
 
 def test_the_readme_links_two_sites(lab):
     [script] = [block for block in (ROOT / "README.md").read_text().split("```") if "rreplay init" in block]
-    script = script.removeprefix("sh").replace("--daemonize yes", "&")  # so that the lab can end them
+    script = script.removeprefix("sh").replace(
+        "--daemonize yes", ">> redis.log &"
+    )  # so that the lab can end them
     ports = {port: lab.port() for port in (7001, 7002, 7400, 7401, 9400, 9401)}
     edits = " ".join(f'-e s/:{old}\\"/:{new}\\"/' for old, new in ports.items())
     script = re.sub(r"(rreplay init .*)", lambda line: f"{line[1]}\nsed -i.old {edits} *.toml", script)
