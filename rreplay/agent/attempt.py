@@ -54,7 +54,8 @@ class Attempt:
         self._now_ms = wall_us() // 1000
         self._start: Position = {}
         self._libraries: set[bytes] = set()  # their source
-        self._key_count = 0
+        self._key_counts: dict[int, int] = {}
+        self._may_have_evicted = False
 
     def _table(self) -> KeyTable:
         return self.stack.enter_context(closing(KeyTable(self._context.config.data_dir)))
@@ -77,8 +78,13 @@ class Attempt:
         else:
             progress.step = "copying"
             for copy in copies:
-                await self._prepare(copy)
+                await self._prepare(copy, intact)
                 await copy.run(self._now_ms)
+                if self.kind in (REFILL, NEW) and copy.has_strays():
+                    # An old backup may hold keys that were deleted at any time since.
+                    since = {} if copy.terms.unknown_writes else self._start
+                    await copy.source.written_since(since, copy.theirs)
+                await copy.settle_rest()
             await self._adopt_position(copies)
         progress.step, term.phase = "shipping", standing.SHARING if self.kind == JOIN else term.phase
         term.publish()
@@ -129,11 +135,14 @@ class Attempt:
 
     async def _list_own_keys(self, copies: list[Copy]) -> None:
         term = self._term
-        info, functions = await term.tail.shard.connection.pipeline(
-            [("INFO", "keyspace"), ("FUNCTION", "LIST")]
+        text, functions = await term.tail.shard.connection.pipeline(
+            [("INFO", "keyspace", "stats", "server"), ("FUNCTION", "LIST")]
         )
-        self._key_count = sum(key_counts(parse_info(info)).values())
-        if self._key_count <= 1 and not functions:  # the agent's own
+        self._key_counts = key_counts(info := parse_info(text))
+        sealed_s_ago = (wall_us() - int(term.tail.facts.get(diagnosis.BROKE_AT, 0))) / 1e6
+        counted_none = info["evicted_keys"] == "0" and int(info["uptime_in_seconds"]) + 1 >= sealed_s_ago
+        self._may_have_evicted = term.merger.server.eviction != "noeviction" and not counted_none
+        if sum(self._key_counts.values()) <= 1 and not functions:  # the agent's own
             return
         with closing(await self._images.take(term)) as image:
             for copy in copies:
@@ -176,7 +185,7 @@ class Attempt:
             table.add(scope.rows(rows))
             await self._pace.rest()
 
-    async def _prepare(self, copy: Copy) -> None:
+    async def _prepare(self, copy: Copy, intact: bool) -> None:
         source, kind, start, origin = copy.source, self.kind, self._start, self._term.tail.origin
         position, heard = source.header.position, self._hears_us(source.report.site)
         # What a donor never gets is no reason to doubt its copy.
@@ -185,15 +194,15 @@ class Attempt:
         await self._fill(copy.mine, source.scope, base, ran)
         copy.own_seq = max(start.get(origin, 0), base.get(origin, 0))
         known = True
-        if kind == GAP or (copy.here and (kind != JOIN or any(site_of(o) != site_of(origin) for o in start))):
-            known = await source.written_since({} if kind in (REFILL, NEW) else start, copy.theirs)
+        if kind in (GAP, RESUME) or (kind == JOIN and any(site_of(o) != site_of(origin) for o in start)):
+            known = await source.written_since(start, copy.theirs)
         backlog = self._context.backlog
         lost = any(
             backlog.first(o) > position.get(o, 0) + 1 for o, seq in start.items() if seq > position.get(o, 0)
         )
         unknown_writes = kind != REFILL or not self._term.flushes
         copy.terms = Terms(
-            unknown_writes, kind in (JOIN, NEW, REFILL), kind == GAP, lost or not heard, not known
+            unknown_writes, kind in (JOIN, NEW, REFILL), kind == GAP, lost or not heard, not known, intact
         )
         copy.reason = _REASONS.get(kind, "recovery")
 
@@ -253,12 +262,10 @@ class Attempt:
             await self._pace.rest()
 
     async def _find_changes(self, copy: Copy) -> None:
-        source, origin, merger = copy.source, self._term.tail.origin, self._term.merger
+        source, origin = copy.source, self._term.tail.origin
         reach = {o: seq for o, seq in source.header.reach.items() if o != origin}
         await self._fill(copy.theirs, source.scope, self._start, reach)
         copy.own_seq = source.header.position.get(origin, 0)
-        info = await self._term.tail.shard.connection.info("stats")
-        evicts = merger.server.eviction != "noeviction" and int(info["evicted_keys"]) > 0
         async with aclosing(source.fingerprints(self._now_ms)) as pages:
             async for db, rows in pages:
                 copy.hear_own_writes()
@@ -277,23 +284,37 @@ class Attempt:
                     if key in here:
                         # Equal copies may come from different writes, as when each site added 1.
                         changed += [key] if touch or here[key][0] != value else []
-                    elif touch and (evicts or touch[1] & RENEWED):
+                    elif touch and (self._may_have_evicted or touch[1] & RENEWED):
                         self.to_fetch.add([(db, key, 0, 0)])
                     elif touch or mine(key):
                         changed.append(key)
-                    elif not evicts:
+                    else:
                         deleted.append(key)
                 copy.to_ship.add([(db, key, 0, 0) for key in changed])
-                self.inferred_deletes.add([(db, key, 0, 0) for key in deleted])
+                copy.missing.add([(db, key, 0, 0) for key in deleted])
         for db, keys in copy.here.pages():
             overwritten = {key for key, touch in copy.theirs.find(db, keys).items() if touch[1] & OVERWROTE}
             copy.to_ship.add([(db, key, 0, 0) for key in keys if key not in overwritten])
             await self._pace.rest()
 
+    async def _infer_deletes(self, missing: KeyTable) -> None:
+        """An eviction, a flush that does not replicate and a refused write leave keys missing too."""
+        context = self._context
+        for record in context.conflicts.read() if missing else ():
+            if record.reason == "refused":
+                missing.remove(record.db, [record.key])
+            await self._pace.rest()
+        for db, keys in () if self._may_have_evicted else missing.pages():
+            flushed = context.rules.flush == "none" and db not in self._key_counts
+            (self.to_fetch if flushed else self.inferred_deletes).add([(db, key, 0, 0) for key in keys])
+            await self._pace.rest()
+
     async def _ship_all(self, copies: list[Copy]) -> None:
+        for copy in copies:
+            await self._infer_deletes(copy.missing)
         deletes = len(self.inferred_deletes)
         self.awaits_confirmation = deletes > max(
-            MASS_DELETE_KEYS, MASS_DELETE_SHARE * (self._key_count + deletes)
+            MASS_DELETE_KEYS, MASS_DELETE_SHARE * (sum(self._key_counts.values()) + deletes)
         )
         for table in [
             *(copy.to_ship for copy in copies),

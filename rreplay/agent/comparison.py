@@ -5,6 +5,7 @@ out the keys of the frames that only one covers, and those that were being mende
 """
 
 import asyncio
+import sqlite3
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, closing
@@ -148,7 +149,7 @@ async def _together(*calls: Any) -> list[Any]:
     try:
         async with asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(call) for call in calls]
-    except* CallError as errors:
+    except* (CallError, OSError, sqlite3.OperationalError) as errors:
         raise errors.exceptions[0] from None
     return [task.result() for task in running]
 

@@ -39,7 +39,7 @@ def record_loss(context: Context, reason: str, db: int, keys: list[bytes], loser
 
 
 class Copy:
-    """The caller fills `here`, `mine` and `theirs`, and afterwards acts on `to_ship` and `raced`."""
+    """The caller fills `here`, `mine` and `theirs`, and afterwards acts on the other tables."""
 
     def __init__(
         self, context: Context, term: Term, source: Source, table: Callable[[], KeyTable], progress: Progress
@@ -47,7 +47,7 @@ class Copy:
         self.source, self.terms, self.reason = source, Terms(False, False), ""
         self.here = table()  # with fingerprints; a key leaves once the image has named it
         self.mine, self.theirs = table(), table()
-        self.to_ship, self.raced = table(), table()
+        self.to_ship, self.raced, self.missing = table(), table(), table()
         self.libraries: set[bytes] = set()
         self.own_seq = 0  # how far this shard's own frames are in `mine`
         self._context, self._term, self._progress = context, term, progress
@@ -66,6 +66,14 @@ class Copy:
                     batch.frames.add(0, command := install.function_command(content.code))
                     self.libraries.add(command[1])
         await self._term.submit(lambda: batch)
+
+    def has_strays(self) -> bool:
+        """Whether some key here is neither in the image nor explained by this shard's own frames."""
+        self.hear_own_writes()
+        return any(len(self.mine.find(db, keys)) < len(keys) for db, keys in self.here.pages())
+
+    async def settle_rest(self) -> None:
+        """The keys that the image lacks."""
         for db, keys in self.here.pages():
             taken = await self._settle(db, dict.fromkeys(keys), lambda _: None)
             await self._write(db, taken, partial(_deletes, taken))
@@ -102,6 +110,7 @@ class Copy:
             self._losers.keep(self.reason, [(db, key, *lost) for key in overruled if (lost := payload(key))])
             record_loss(self._context, self.reason, db, overruled, donor, site)
         self.to_ship.add([(db, key, 0, 0) for key in by_action[Action.SHIP]])
+        self.missing.add([(db, key, 0, 0) for key in by_action[Action.FORGET]])
         return {key for action in _TAKEN for key in by_action[action]}
 
     async def _write(
@@ -126,7 +135,7 @@ class Copy:
     async def _copy_keys(self, keys: rdb.Keys) -> None:
         names = {entry[0] for entries in (keys.strings, keys.bodies) for entry in entries}
         self.hear_own_writes()
-        if self.terms.crosses_gap or self.here or self.mine:
+        if self.terms.crosses_gap or self.terms.intact or self.here or self.mine:
             taken = await self._settle(keys.db, dict(fingerprints(keys)), partial(_payload, keys))
         else:
             taken = names

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import sqlite3
 from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -143,7 +144,7 @@ class Recovery(Feature):
                     await self._recover(term)
                 else:
                     await term.alarm.wait()
-                    await asyncio.sleep(_TICK_S / 10)
+                    await asyncio.sleep(0 if RECOVERY in facts else _TICK_S / 5)
         finally:
             for by_shard in (self._progress, self._obstacles, self._held_deletes):
                 by_shard.pop(shard, None)
@@ -215,7 +216,7 @@ class Recovery(Feature):
             self._obstacles.pop(shard, None)
             try:
                 await self._attempt(term, plan)
-            except (CallError, RdbError) as error:
+            except (CallError, RdbError, OSError, sqlite3.OperationalError) as error:
                 if self._obstacles.get(shard) != str(error):
                     log.warning("the sync of shard %s will be tried again: %s", shard, error)
                 self._obstacles[shard] = str(error)

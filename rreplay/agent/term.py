@@ -4,18 +4,20 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.diagnosis import JOIN, NEW, RECOVERY, REFILL
 from rreplay.agent.tail import Tail
 from rreplay.core.batch import Batch
-from rreplay.core.frames import Position, site_of
+from rreplay.core.frames import Command, Position, site_of
 from rreplay.core.merger import Merger
 from rreplay.core.reports import Report
 from rreplay.core.stability import Stability
 from rreplay.core.writes import Key
+from rreplay.repair.standing import EMPTIED
 from rreplay.store.connection import RedisError
 from rreplay.store.shard import eviction_policy
 from rreplay.store.topology import Master
@@ -29,6 +31,13 @@ _SPILL_COMMANDS = 3000
 _PASSING = ("OOM", "NOREPLICAS", "MISCONF", "BUSY", "LOADING", "CLUSTERDOWN", "NOPERM")
 
 log = logging.getLogger(__name__)
+
+
+def _noting(notes: Sequence[tuple[int, Command]]) -> Batch:
+    batch = Batch()
+    for db, note in notes:
+        batch.notes.add(db, note)
+    return batch
 
 
 class Term:
@@ -136,6 +145,7 @@ class Term:
         if capture.emptied:
             capture.emptied, self.frozen = False, True
             self.flushes += 1
+            self.phase = EMPTIED  # at once, or it could serve as a donor
             if facts.get(RECOVERY) not in (NEW, JOIN):
                 facts[RECOVERY] = REFILL
             self.alarm.set()
@@ -147,12 +157,18 @@ class Term:
             if batch.writes and time.monotonic() < self._retry_at:
                 return False
             try:
-                await self.tail.seal(batch, self.master.slots, self.merger.applied, self.restart_floor)
+                reply = await self.tail.seal(
+                    batch, self.master.slots, self.merger.applied, self.restart_floor
+                )
             except RedisError as error:
                 self._wait_out(error)
                 await asyncio.sleep(_RETRY_S)
                 return False
             self._enter_sealed()
+            if reply.failures:  # as notes they take the same way as the script's
+                self._jobs[0] = partial(_noting, reply.failures), done
+                self._ran()
+                return True
             self.refusal, self._news = self.refusal if self._refused else None, True
             self._ran()
         self._jobs.popleft()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
@@ -68,7 +69,7 @@ class Verification:
                     else:
                         result["differing"] += len(finding)
                         yield "differences", (site, finding)
-        except CallError as error:
+        except (CallError, OSError, sqlite3.OperationalError) as error:
             result["error"] = str(error)
         result["result"] = "different" if result["differing"] else "unknown" if result["error"] else "equal"
         self._passes.labels(site, result["result"]).inc()

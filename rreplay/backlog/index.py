@@ -51,8 +51,7 @@ def touches(frame: Frame) -> list[Row]:
 class KeyIndex:
     def __init__(self, path: Path, backlog: Backlog) -> None:
         self._backlog = backlog
-        self._database = open_database(path, VERSION, _SCHEMA)
-        self._database.execute("PRAGMA synchronous = OFF")
+        self._database = open_database(path, VERSION, _SCHEMA, synced=False)
         rows = self._database.execute("SELECT * FROM spans")
         self._spans: dict[Origin, tuple[int, int]] = {origin: (after, last) for origin, after, last in rows}
 

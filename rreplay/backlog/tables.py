@@ -20,10 +20,11 @@ Row = tuple[int, bytes, int, int]
 """A database, a key, a number and some flags."""
 
 
-def open_database(path: Path, version: int, schema: str) -> sqlite3.Connection:
+def open_database(path: Path, version: int, schema: str, synced: bool = True) -> sqlite3.Connection:
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
     database = sqlite3.connect(path)
     try:
+        database.execute(f"PRAGMA synchronous = {'FULL' if synced else 'OFF'}")
         [found] = database.execute("PRAGMA user_version").fetchone()
     except sqlite3.DatabaseError as error:
         raise UserError(f"cannot read {path} ({error}); move it away") from None

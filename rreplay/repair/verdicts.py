@@ -14,6 +14,7 @@ class Action(enum.Enum):
     TAKE = enum.auto()  # the donor's copy, or its lack of one
     YIELD = enum.auto()  # the same, but the copy here may hold writes that exist nowhere else
     SHIP = enum.auto()  # the copy here
+    FORGET = enum.auto()  # it was deleted here, though no frame says so
     OVERRULE = enum.auto()  # the same, and the donor's may hold writes that exist nowhere else
 
 
@@ -23,6 +24,7 @@ class Terms(NamedTuple):
     crosses_gap: bool = False  # the data here is right for its position
     final: bool = False  # the donor will never get the frames that it lacks
     blind: bool = False  # the donor has forgotten which keys it wrote
+    intact: bool = False  # a key that is missing here was deleted here
 
 
 def decide(terms: Terms, here: bool, there: bool, mine: Touch, theirs: Touch) -> Action:
@@ -36,7 +38,7 @@ def decide(terms: Terms, here: bool, there: bool, mine: Touch, theirs: Touch) ->
     if mine and mine[1] & OVERWROTE:
         return Action.KEEP
     if not here:
-        return Action.TAKE
+        return Action.FORGET if terms.intact and not (mine or theirs or terms.blind) else Action.TAKE
     if theirs or (terms.blind and not terms.group_wins):
         return Action.YIELD if terms.unknown_writes else Action.TAKE
     if there and terms.group_wins:
