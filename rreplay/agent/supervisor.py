@@ -153,7 +153,8 @@ class Agent:
                     lead_s = peer["clock_skew_s"] - peer["round_trip_s"] / 2
                     context.clock.observe((now := wall_us()) + int(lead_s * 1e6), now)
             floors = [
-                self.terms[shard].restart_floor if shard in self.terms else {} for shard in self.fleet.workers
+                self.terms[shard].restart_floor if shard in self.terms else worker.floor
+                for shard, worker in self.fleet.workers.items()
             ]
             stable = {
                 o: min((floor.get(o, 0) for floor in floors), default=0) for o in context.backlog.origins()
