@@ -10,7 +10,10 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from rreplay.agent.context import Context, wall_us
+from rreplay.agent.diagnosis import BROKE_AT, RECOVERY, RESUME
 from rreplay.agent.survey import Answer, Question, Survey
 from rreplay.agent.tail import Tail
 from rreplay.agent.term import Term
@@ -26,6 +29,9 @@ from rreplay.store.connection import Connection
 from rreplay.store.own_keys import find_own_keys
 from rreplay.store.shard import LeaseLost
 from rreplay.store.topology import Layout, own_layout
+
+UNREAD = "unread"  # the fact that asks for a full sync once the slots have caught up
+GROUPS = "groups"
 
 _POLL_S = 0.2
 _TURN_S = 0.01
@@ -137,9 +143,19 @@ class Resharding:
             o: backlog.last(o) for o in backlog.origins() if site_of(o) == self._site and shard_of(o) != own
         }
 
-    def resume(self, seal: Seal | None, slots: SlotRanges) -> None:
+    async def after_break(self, tail: Tail, seal: Seal, holding: Holding) -> Holding:
+        """Slots may have come and gone in the missed stream. Recovery must take neither for writes."""
+        layout = await self._layout()
+        kept = shared_slots(seal.slots, layout.settled)
+        left = [replace(holding, slots=without(seal.slots, kept)), *holdings.in_facts(seal.facts)]
+        tail.facts[holdings.FACT] = holdings.as_fact([replace(h, unread=True) for h in left if h.slots])
+        if layout.importing or layout.owned != kept:
+            tail.facts[UNREAD] = "1"
+        return replace(holding, slots=kept)
+
+    def resume(self, facts: dict[str, str], slots: SlotRanges) -> None:
         """With a new lease. Stored holdings wait for a survey, since they may have changed hands."""
-        self._others = holdings_of(seal)[1:] if seal else []
+        self._others = holdings.in_facts(facts)
         self._owned, self.limit = (None, {}) if self._others or not slots else (slots, None)
 
     async def watch(self, term: Term, announced: Callable[[], SlotRanges]) -> None:
@@ -178,6 +194,9 @@ class Resharding:
         self._strays = {key: seal for key, seal in found.seals.items() if key != tail.shard.own_key}
         self._theirs = [holding for answer in answers for holding in (*answer.holdings, *answer.strays)]
         self._owned = layout.settled
+        for answer in answers:
+            if GROUPS in answer.facts:  # an added shard belongs to the same sites as the others
+                tail.facts.setdefault(GROUPS, answer.facts[GROUPS])
 
     async def _drop_adopted(self, tail: Tail) -> None:
         adopted = [
@@ -193,12 +212,17 @@ class Resharding:
     def rearrange(self, term: Term) -> Holding:
         """Once the term has ended: the holding that the next one applies frames to."""
         assert self._owned is not None
-        merger = term.merger
-        mine = [Holding(term.master.slots, merger.applied, merger.restart_floor), *self._others]
-        mine += [holding for seal in self._strays.values() for holding in holdings_of(seal)]
+        merger, facts = term.merger, term.tail.facts
+        unread = facts.get(RECOVERY) == RESUME
+        mine = [Holding(term.master.slots, merger.applied, merger.restart_floor, unread), *self._others]
+        mine += [holding for seal in self._strays.values() for holding in self._survey.left_by(seal)]
         active, self._others, self.limit = holdings.arrange(mine, self._theirs, self._owned, self._site)
         self._theirs = []
-        term.tail.facts[holdings.FACT] = holdings.as_fact(self._others)
+        facts[holdings.FACT] = holdings.as_fact(self._others)
+        if active.unread:
+            facts[UNREAD] = "1"
+        if active.slots and self.limit is None and facts.pop(UNREAD, None) and RECOVERY not in facts:
+            facts |= {RECOVERY: RESUME, BROKE_AT: str(self._context.clock.now(wall_us()))}
         local = {origin: seq for origin, seq in merger.applied.items() if site_of(origin) == self._site}
         local |= self._other_shards()  # their writes came here with the keys
         log.info("shard %s now has %d slots", self._shard, len(slots_in(self._owned)))

@@ -6,12 +6,14 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from rreplay.agent.context import Context
 from rreplay.agent.tail import Tail
-from rreplay.core.frames import Position, SlotRanges
+from rreplay.core.frames import Origin, Position, SlotRanges, shard_of
 from rreplay.core.holdings import Holding, holdings_of
 from rreplay.core.imports import is_arrival
+from rreplay.core.seals import Seal
 from rreplay.core.slots import slot_mask, slots_of, united
 from rreplay.link.calls import CallError
 from rreplay.store.connection import RedisError
@@ -45,6 +47,7 @@ class Answer(msgspec.Struct, frozen=True):
     pending: set[int]  # of the slots asked about, those with writes that are in no released frame
     moved_here: set[tuple[int, bytes]]  # of the keys asked about
     waits_for: set[str]
+    facts: dict[str, str]
 
 
 class Survey:
@@ -55,6 +58,17 @@ class Survey:
         self.early_arrivals: dict[str, set[tuple[int, bytes]]] = {}  # released before their source's DEL
         self._context = context
         context.mesh.serve(_CALL, self._serve)
+
+    def note_retired(self, origin: Origin) -> None:
+        """Tells the site that this shard's stream was read to its end."""
+        self._context.mesh.announce(f"retired:{shard_of(origin)}", origin)
+
+    def left_by(self, stray: Seal) -> list[Holding]:
+        """The holdings in an own key that came with a slot."""
+        site, shard, _ = stray.origin.split("/")
+        retired = self._context.mesh.announcements(f"retired:{site}/{shard}").get(site) == stray.origin
+        unread = not (retired or shard in self.shards)
+        return [replace(holding, unread=holding.unread or unread) for holding in holdings_of(stray)]
 
     async def ask(self, question: Question, tail: Tail) -> list[Answer]:
         """Waits until every shard has answered, and keeps the asker's lease meanwhile."""
@@ -112,7 +126,7 @@ class Survey:
             if question.adopting and (not tail.newest_seal or layout.owned != tail.newest_seal.slots):
                 keys = await find_own_keys(connection, layout.owned, set())
                 seals = (seal for key, seal in keys.seals.items() if key != tail.shard.own_key)
-                strays = [holding for seal in seals for holding in holdings_of(seal)]
+                strays = [holding for seal in seals for holding in self.left_by(seal)]
             await tail.catch_up()
         arrived, written = set(self.early_arrivals.get(shard, ())), set[tuple[int, bytes]]()
         for db, command in capture.unreleased(set(slots_of([key for _, key in question.keys]))):
@@ -132,6 +146,7 @@ class Survey:
             capture.unreleased_slots() & question.slots,
             moved_here,
             self.waits_for.get(shard, set()),
+            tail.facts,
         )
 
 

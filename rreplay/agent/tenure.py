@@ -11,7 +11,7 @@ from rreplay.agent.diagnosis import diagnose
 from rreplay.agent.feature import Feature
 from rreplay.agent.judge import Judge
 from rreplay.agent.leases import ADDRESS_FACT, Leases
-from rreplay.agent.resharding import Rearranged, Resharding
+from rreplay.agent.resharding import UNREAD, Rearranged, Resharding
 from rreplay.agent.resume import RULES_FACT, Start, begin_added, resume, rules_digest
 from rreplay.agent.tail import Tail
 from rreplay.agent.term import Term
@@ -87,14 +87,11 @@ class Tenure:
     async def attach_added(self, name: str, seal: Seal | None) -> Tail:
         context, site = self._context, self._context.config.site
         start = await begin_added(self._shard, f"{site}/{name}", seal if seal and not seal.slots else None)
-        if start.has_data:
-            log.warning(
-                "Redis at %s got keys before an agent followed it; run `rreplay verify`", self._seat.node
-            )
+        facts = {UNREAD: "1"} if start.has_data or (seal and UNREAD in seal.facts) else {}
         local = {o: context.backlog.last(o) for o in context.backlog.origins() if site_of(o) == site}
         now, holder = context.clock.now(wall_us()), context.agent_id
         seal = Seal(
-            seals.VERSION, b"", start.origin, now, (), local, {}, {}, start.checkpoint, {}, holder, {}
+            seals.VERSION, b"", start.origin, now, (), local, {}, {}, start.checkpoint, {}, holder, facts
         )
         self._saved.save(seal)
         return await self._follow(name, start, seal)
@@ -157,6 +154,8 @@ class Tenure:
             holding = Holding(slots, seal.applied | (start.kept or {}), seal.floor)
         if start.history != "unbroken":
             tail.facts.pop(holdings.FACT, None)
+            if shard.is_cluster and stored and site_of(stored.seal.origin) == context.config.site:
+                holding = await self._resharding.after_break(tail, stored.seal, holding)
         halves = [*rewind.halves_of(tail.facts), *start.halves]
         tail.facts |= diagnose(start, stored.seal if stored else None, tail.facts) | {
             NODE_FACT: self._seat.node_id,
@@ -164,7 +163,7 @@ class Tenure:
             RULES_FACT: rules_digest(context),
             rewind.FACT: rewind.as_fact([h for h in halves if h.seq > holding.applied.get(h.origin, 0)]),
         }
-        self._resharding.resume(seal if holdings.FACT in tail.facts else None, holding.slots)
+        self._resharding.resume(tail.facts, holding.slots)
         await tail.judge_stretches()
         shard.take(stored)
         return holding

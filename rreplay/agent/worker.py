@@ -250,6 +250,7 @@ class Worker:
                 await former.read_until(lambda: former.capture.offset >= offset)
             former.close()
             await former.seal_alone()
+            self._survey.note_retired(former.origin)
             log.info("shard %s has given up its last slot", self.master.shard)
             await asyncio.sleep(
                 _COURTESY_S

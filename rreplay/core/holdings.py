@@ -6,7 +6,7 @@ the furthest of them, and then joins them. A slot's position only grows, so of s
 true, and a stale one does no harm.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +22,7 @@ class Holding(msgspec.Struct, array_like=True, frozen=True):
     slots: SlotRanges
     applied: Position
     floor: Position
+    unread: bool = False  # its slots may hold writes that no agent has read
 
 
 class Arrangement(NamedTuple):
@@ -32,8 +33,11 @@ class Arrangement(NamedTuple):
 
 def holdings_of(seal: Seal) -> list[Holding]:
     """The active one comes first."""
-    others = msgspec.json.decode(seal.facts.get(FACT, "[]"), type=list[Holding])
-    return [Holding(seal.slots, seal.applied, seal.floor), *others]
+    return [Holding(seal.slots, seal.applied, seal.floor), *in_facts(seal.facts)]
+
+
+def in_facts(facts: Mapping[str, str]) -> list[Holding]:
+    return msgspec.json.decode(facts.get(FACT, "[]"), type=list[Holding])
 
 
 def as_fact(others: list[Holding]) -> str:
@@ -66,10 +70,9 @@ def resolve(slots: Collection[int], records: Sequence[Holding], site: str) -> li
     for membership, members in alike.items():
         if known := [record for record, member in zip(records, membership, strict=True) if member]:
             applied = remote(furthest(record.applied for record in known), site)
-            floors = [record.floor for record in known if covers(record.applied, applied)]
-            group = Holding(
-                ranges_of(members), applied, furthest(floors or [nearest([k.floor for k in known])])
-            )
+            latest = [record for record in known if covers(record.applied, applied)] or known
+            floor, unread = nearest([r.floor for r in latest]), any(record.unread for record in latest)
+            group = Holding(ranges_of(members), applied, floor, unread)
             same = [other for other in groups if other.applied == applied]
             groups = [other for other in groups if other not in same] + [_joined([group, *same])]
     return groups
@@ -77,7 +80,8 @@ def resolve(slots: Collection[int], records: Sequence[Holding], site: str) -> li
 
 def _joined(holdings: Sequence[Holding]) -> Holding:
     slots = united(*(holding.slots for holding in holdings))
-    return Holding(slots, holdings[0].applied, nearest([holding.floor for holding in holdings]))
+    floor, unread = nearest([holding.floor for holding in holdings]), any(h.unread for h in holdings)
+    return Holding(slots, holdings[0].applied, floor, unread)
 
 
 def arrange(mine: Sequence[Holding], theirs: Sequence[Holding], owned: SlotRanges, site: str) -> Arrangement:

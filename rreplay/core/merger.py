@@ -38,6 +38,7 @@ _ORDER_ERRORS = re.compile(
     rb"|key to exist|smaller than|key is missing"
 )
 """On a contended key these come from running in the wrong order, which the merge rule mends."""
+_EXPIRED_HERE = re.compile(rb"key is missing|has expired here")
 
 _name, _key = itemgetter(0), itemgetter(1)
 
@@ -453,6 +454,7 @@ class Merger:
                 history.lacking = True
                 history.failures += 1
                 refused = next((w for w in reversed(history.in_flight) if w.name == name), write)
-                self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
+                if not _EXPIRED_HERE.search(error):
+                    self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
             history.ran.append(write)

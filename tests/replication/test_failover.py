@@ -76,7 +76,7 @@ def test_a_frame_that_the_replica_has_half_of_is_finished_once(lab):
 
 def test_writes_that_were_received_but_never_sealed_survive(lab):
     servers = lab.sentinel()
-    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    _, b = group = lab.sites("a", "b", redis={"a": servers})
     master, [replica] = servers.master(), servers.replicas()
     group.barrier()
     master.admin.incr("count")

@@ -149,6 +149,44 @@ def test_a_shard_is_added_and_removed_again(lab):
     wait_until(lambda: len(a.agent.status()["shards"]) == 2)
 
 
+def test_a_shard_may_come_and_go_while_no_agent_runs(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    first, slots = a.masters()[0], range(3)
+    keys = keys_in(slots, "count", 6)
+    added = None
+    for round_ in range(3):
+        a.agent.stop()
+        if round_ == 1:
+            a.redis.move_slots(slots, added := a.redis.add_node())
+        for site, key in itertools.product(group, keys):
+            site.client().incr(key)
+        if round_ == 2:
+            a.redis.move_slots(slots, first)
+            wait_until(lambda node=added: not node.is_master() or not node.admin.dbsize())
+        a.agent.start()
+        group.wait_equal()
+        assert [a.client().get(key) for key in keys] == [b"%d" % (2 * round_ + 2)] * 6
+
+
+def test_slots_may_move_in_a_stream_that_overflowed(lab):
+    a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(2, args=["--repl-backlog-size", "16kb"])})
+    slots, keys = range(3), keys_in(range(3), "count", 6)
+    a.client().mset_nonatomic(dict.fromkeys([*keys_in(slots, "idle", 6), *keys], 1))
+    group.wait_equal()
+    a.agent.stop()
+    for key in keys:
+        a.client().incr(key)
+    for tag in ("b", "a"):
+        for _ in range(40):
+            a.redis.master_of(tag).admin.set(f"{{{tag}}}filler", "x" * 5000)
+    a.redis.move_slots(slots, a.masters()[1])
+    a.client().incr(keys[0])
+    a.agent.start()
+    assert len(group.wait_equal()) == 14
+    assert b.client().mget(keys) == [b"3"] + [b"2"] * 5
+    assert "starts a full sync" in a.agent.log()
+
+
 def test_a_shard_keeps_its_name_when_its_own_key_moves(lab):
     a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
     (source, target), slots = a.masters(), range(8172, 8192)
