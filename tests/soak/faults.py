@@ -1,0 +1,204 @@
+"""The faults. Each is a generator: it names what it needs to itself, and then breaks, holds and mends it."""
+
+import resource
+import time
+
+import redis
+from redis.crc import key_slot
+
+from rreplay.backlog import BacklogReader
+from rreplay.lab import wait_until
+from rreplay.lab.host import LOOPBACK
+from tests.soak.workloads import TAGS
+from tests.soak.world import LINKS, wait_replicated
+
+FAULTS = {}
+
+
+def fault(function):
+    FAULTS[function.__name__] = function
+    return function
+
+
+def _hold(chance, longest_s=4.5):
+    """Some are shorter than a lease or a node's timeout, and some longer."""
+    time.sleep(chance.uniform(0.1, longest_s))
+
+
+def _start(agent):
+    agent.start(wait=False)
+    agent.wait_for(lambda: _answers(agent), 60, "to answer")
+
+
+def _answers(agent):
+    try:
+        return agent.get("/healthz")
+    except OSError:
+        return False
+
+
+def _site(world, chance, *names):
+    return world.group[chance.choice(names or [site.name for site in world.group])]
+
+
+@fault
+def kill_agent(world, chance):
+    yield [agent := chance.choice(world.group.agents)]
+    agent.kill()
+    _hold(chance)
+    _start(agent)
+
+
+@fault
+def stop_agent(world, chance):
+    yield [agent := chance.choice(world.group.agents)]
+    agent.freeze()
+    _hold(chance)
+    agent.thaw()
+
+
+def _cut(world, chance, **how):
+    link = chance.choice(LINKS)
+    yield [" to ".join(link)]
+    world.group.cut(*chance.sample(link, 2), **how)
+    _hold(chance)
+    world.group.heal(*link)
+
+
+FAULTS["cut"] = _cut
+FAULTS["one_way"] = lambda world, chance: _cut(world, chance, one_way=True)
+FAULTS["silent"] = lambda world, chance: _cut(world, chance, silent=True)
+
+
+@fault
+def kill_master(world, chance):
+    yield [site := _site(world, chance, "cluster", "sentinel")]
+    servers = site.redis
+    wait_replicated(servers)
+    master = chance.choice(servers.masters())
+    if site.name == "cluster":
+        servers.kill_master(master)
+        master.start()
+    else:
+        promoted = servers.kill_master()
+        master.start("--replicaof", LOOPBACK, promoted.port)
+    wait_replicated(servers)
+
+
+@fault
+def stop_master(world, chance):
+    yield [site := _site(world, chance)]
+    master = chance.choice(site.masters())
+    master.freeze()
+    _hold(chance)
+    master.thaw()
+    wait_replicated(site.redis)
+
+
+@fault
+def failover(world, chance):
+    yield [site := _site(world, chance, "cluster", "sentinel")]
+    wait_replicated(site.redis)
+    site.redis.failover(*[chance.choice(site.masters())] * (site.name == "cluster"))
+    wait_replicated(site.redis)
+
+
+@fault
+def reshard(world, chance):
+    yield [site := world.group["cluster"]]
+    for tag in chance.sample(TAGS, 3):
+        site.redis.move_slots([key_slot(tag)], chance.choice(site.masters()))
+        site.redis.wait_settled()
+        _hold(chance, 0.5)
+
+
+@fault
+def clock_jump(world, chance):
+    agent = chance.choice(world.group.agents)
+    yield [f"the clock of {agent}"]
+    jump_s = chance.uniform(-3, 3)
+    world.skew_s += abs(jump_s)  # a lead that a clock has learned stays
+    world.set_clock(agent, jump_s)
+    _hold(chance)
+    world.set_clock(agent, 0)
+
+
+@fault
+def full_disk(world, chance):
+    """Every write to a file fails, with no need for a file system of its own."""
+    yield [agent := chance.choice(world.group.agents)]
+    before = resource.prlimit(agent.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(agent.pid, resource.RLIMIT_FSIZE, (0, before[1]))
+    _hold(chance)
+    resource.prlimit(agent.pid, resource.RLIMIT_FSIZE, before)
+
+
+def _wait_copied(site):
+    """Losing the only copy of a history is a stated limit, so both agents must first be keeping up."""
+
+    def heads(agent):
+        rings = BacklogReader(agent.data_dir / "rings").describe()
+        return {origin: ring.last for origin, ring in rings.items() if origin.startswith(f"{site}/")}
+
+    goals = [heads(agent) for agent in site.agents]
+    for agent, goal in zip(site.agents, reversed(goals), strict=True):
+        wait_until(
+            lambda agent=agent, goal=goal: all(heads(agent).get(o, 0) >= seq for o, seq in goal.items()),
+            60,
+            f"{agent} to copy its site's rings",
+        )
+
+
+@fault
+def delete_data_dir(world, chance):
+    site = _site(world, chance)
+    agent = chance.choice(site.agents)
+    yield sorted(site.agents, key=lambda other: other is not agent)
+    _wait_copied(site)
+    agent.kill()
+    world.erase(agent)
+    _start(agent)
+    _wait_copied(site)
+
+
+@fault
+def flip_byte(world, chance):
+    site = _site(world, chance)
+    agent = chance.choice(site.agents)
+    yield sorted(site.agents, key=lambda other: other is not agent)
+    _wait_copied(site)
+    agent.kill()  # or its cache would hide the damage
+    path = chance.choice(sorted(agent.data_dir.glob("rings/*/*.seg")))
+    with path.open("r+b") as file:
+        size = path.stat().st_size
+        file.seek(at := size - 1 - chance.randrange(min(size, 20_000)))  # recent frames are still needed
+        flipped = file.read(1)[0] ^ 0xFF
+        file.seek(at)
+        file.write(bytes([flipped]))
+    _start(agent)
+    _wait_copied(site)
+
+
+@fault
+def maxmemory(world, chance):
+    yield [site := _site(world, chance)]
+    master = chance.choice(site.masters())
+    master.admin.config_set("maxmemory", 1)
+    _hold(chance, 3)
+    master.admin.config_set("maxmemory", 0)
+
+
+@fault
+def empty_restart(world, chance):
+    yield [site := world.group["relay"]]
+    site.redis.kill()
+    # Redis has no stream until a replica attaches, and writes without a history are a stated limit.
+    with world.clients["relay"].turn:
+        _hold(chance, 1)
+        site.redis.start()
+        wait_until(
+            lambda: site.redis.admin.info("replication").get("slave0", {}).get("state") == "online",
+            90,
+            "an agent to attach",
+            ignore=(redis.ConnectionError,),
+        )

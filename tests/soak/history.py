@@ -1,0 +1,63 @@
+"""What clients did, and which of their writes must have survived."""
+
+import enum
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import accumulate
+
+
+class Fate(enum.Enum):
+    KEPT = "acknowledged"
+    EXCUSED = "acknowledged, but lost by Redis before any agent saw it"
+    UNKNOWN = "its reply was lost"
+    REFUSED = "answered with an error"
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    site: str
+    action: str
+    key: bytes
+    field: bytes = b""
+    value: object = None
+    start: float = 0
+    end: float = 0
+    fate: Fate = Fate.UNKNOWN
+    reply: object = None
+    stream: str = ""  # the server's replication id
+    offset: int = 0  # of that stream, just after the operation
+    agent_offset: int = 0  # what an agent had acknowledged by then
+    dropped: bool = False  # the site's Redis went on without it
+    stamped_by: float = math.inf
+
+    def __repr__(self):
+        words = [self.action, self.key.decode(), self.field.decode(), repr(self.value), f"at {self.site}"]
+        where = f"{self.stream[:6]}+{self.offset}{' dropped' * self.dropped}"
+        return f"{' '.join(words)} -> {self.reply!r} ({self.start:.2f} s, {where}, {self.fate.name})"
+
+
+def settle_fates(ops, successors, current, seen_by_agents):
+    """Excuses the writes that are past both the end of a replaced stream and all that any ring holds of it.
+
+    `successors` maps a stream to the one that took it over and the last offset that they share. `current`
+    is the masters' streams now. `seen_by_agents()` gives the highest offset of each stream in any ring.
+    """
+    by_stream = defaultdict(list)
+    for op in ops:
+        if op.fate is Fate.KEPT:
+            by_stream[op.stream].append(op)
+    seen = seen_by_agents() if by_stream.keys() - current else {}
+    for answered in by_stream.values():
+        acknowledged = list(accumulate((op.agent_offset for op in answered), max))
+        for index, op in enumerate(answered):
+            if (at := bisect_left(acknowledged, op.offset, index)) < len(answered):
+                op.stamped_by = answered[at].end
+            lineage = [op.stream]
+            while lineage[-1] in successors and op.offset <= successors[lineage[-1]][1]:
+                lineage.append(successors[lineage[-1]][0])
+            op.dropped = lineage[-1] not in current
+            reached = max(acknowledged[-1], *(seen.get(stream, 0) for stream in lineage))
+            if op.dropped and op.offset > reached:
+                op.fate = Fate.EXCUSED

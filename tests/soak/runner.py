@@ -1,0 +1,156 @@
+"""Rounds of overlapping faults under load. After each, everything heals and the history is checked."""
+
+import pickle
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from rreplay.lab import differences
+from tests.soak.faults import FAULTS
+from tests.soak.history import settle_fates
+from tests.soak.workloads import SESSION_S, WORKLOADS, Outcome, check
+from tests.soak.world import World, wait_replicated
+
+_OVERLAP = 4
+_LONGEST_GAP_S = 0.8
+_MEND_S = 10
+_CLOCK_READ_S = 0.1
+# Rings grow with the writes, up to `backlog_size`. All else must stay within this of the first round.
+_GROWTH = {"memory_mb": 96, "handles": 64, "other_files_kb": 128 * 1024}
+
+
+@dataclass
+class Result:
+    seed: int
+    seconds: float = 0
+    rounds: int = 0
+    clean_faults: int = 0  # in the rounds that passed
+    faults: Counter = field(default_factory=Counter)
+    operations: Counter = field(default_factory=Counter)
+    full_syncs: int = 0
+    usage: list = field(default_factory=list)  # after each round
+    findings: list = field(default_factory=list)
+
+
+class Soak:
+    def __init__(self, lab, seed, kinds=FAULTS, rate=100, round_s=25, settle_s=60, without=None):
+        self.world, self.result = World(lab, seed, rate, without), Result(seed)
+        self._kinds, self._round_s, self._settle_s = list(kinds), round_s, settle_s
+        self._chance, self._directory = random.Random(seed), lab.dir
+        self._checked = {}  # the last round's data, which must not change again
+
+    def run(self, seconds):
+        result, began = self.result, time.monotonic()
+        for client in self.world.clients.values():
+            client.start()
+        try:
+            while not result.findings and (left := began + seconds - time.monotonic()) > 0:
+                result.rounds += 1
+                result.findings = self._round(min(left, self._round_s))
+                if not result.findings:
+                    result.clean_faults = result.faults.total()
+        finally:
+            for client in self.world.clients.values():
+                client.stopping.set()
+                client.join()
+        result.seconds = round(time.monotonic() - began)
+        return result
+
+    def _round(self, seconds):
+        world, began = self.world, time.time()
+        workloads = [kind(self.result.rounds, list(world.clients)) for kind in WORKLOADS]
+        for client in world.clients.values():
+            client.ops, client.workloads = [], workloads
+        findings = self._inflict(seconds)
+        for client in world.clients.values():
+            with client.turn:
+                client.workloads = []
+            assert client.is_alive()
+        ops = [op for client in world.clients.values() for op in client.ops]
+        findings += [f"exited: {agent.log_tail(25)}" for agent in world.group.agents if not agent.running]
+        findings = findings or self._judge(workloads, ops, began) or self._growth()
+        self.result.operations.update(op.fate.name.lower() for op in ops)
+        if findings:
+            (self._directory / "history.pickle").write_bytes(pickle.dumps(ops))
+        world.forget_erased()
+        _say(f"round {self.result.rounds}: {len(ops)} operations, {len(findings)} findings")
+        return findings
+
+    def _inflict(self, seconds):
+        """The seed gives the order of the faults. One whose target is taken is left out."""
+        running, findings, end = {}, [], time.monotonic() + seconds
+        with ThreadPoolExecutor(_OVERLAP) as pool:
+            while running or (time.monotonic() < end and not findings):
+                for future in [future for future in running if future.done()]:
+                    kind, targets = running.pop(future)
+                    if error := future.exception():
+                        findings.append(f"{kind} of {targets[0]} did not end: {error!r}")
+                if time.monotonic() >= end or findings or len(running) == _OVERLAP or not self._kinds:
+                    time.sleep(0.05)
+                    continue
+                kind, chance = self._chance.choice(self._kinds), random.Random(self._chance.random())
+                steps = FAULTS[kind](self.world, chance)
+                targets, gap_s = next(steps), chance.uniform(0, _LONGEST_GAP_S)
+                if all(set(targets).isdisjoint(taken) for _, taken in running.values()):
+                    _say(f"{kind}: {targets[0]}")
+                    running[pool.submit(list, steps)] = kind, targets
+                    self.result.faults[kind] += 1
+                    time.sleep(gap_s)
+                else:
+                    time.sleep(0.02)
+        return findings
+
+    def _judge(self, workloads, ops, began):
+        world, group = self.world, self.world.group
+        time.sleep(SESSION_S)
+        try:
+            for site in group:
+                wait_replicated(site.redis)
+            contents = self._agreed()
+            settle_fates(ops, world.successors, world.current_streams(), lambda: world.seen_by_agents(began))
+            logs = world.new_log_lines()
+            syncs = [a.site for a, lines in logs.items() for line in lines if "starts a full sync" in line]
+            self.result.full_syncs += len(syncs)
+            # Sites can be equal for a moment while a mend is still on its way.
+            give_up = time.monotonic() + _MEND_S
+            while True:
+                outcome = Outcome(contents, world.skew_s + _CLOCK_READ_S, frozenset(syncs))
+                findings = check(workloads, ops, outcome)
+                if not findings or time.monotonic() > give_up:
+                    break
+                contents = self._agreed()
+        except (AssertionError, TimeoutError) as error:
+            return [f"the sites do not converge: {error}"]
+        findings += [f"{a} logged a traceback" for a, lines in logs.items() if "Traceback" in "".join(lines)]
+        return findings + self._retire(workloads, contents)
+
+    def _agreed(self):
+        contents = self.world.group.wait_equal(self._settle_s)
+        return {key: entry for (_, key), entry in contents.items() if not key.startswith(b"barrier:")}
+
+    def _retire(self, workloads, contents):
+        """The last round's keys came through this one untouched, and those deleted before stayed away."""
+        old = {key: entry for key, entry in contents.items() if not any(w.owns(key) for w in workloads)}
+        dumps = {"checked": self._checked, "now": old}
+        changes = differences({name: {(0, k): e for k, e in keys.items()} for name, keys in dumps.items()})
+        self._checked = {key: entry for key, entry in contents.items() if key not in old}
+        if changes:
+            return [f"keys that nobody wrote changed: {changes}"]
+        if old:
+            with self._chance.choice(list(self.world.group)).client() as client:
+                client.delete(*old)
+            self.world.group.barrier(self._settle_s)
+        return []
+
+    def _growth(self):
+        self.result.usage.append(usage := self.world.usage())
+        first = self.result.usage[0]
+        grown = [name for name, allowed in _GROWTH.items() if usage[name] > first[name] + allowed]
+        return [f"{name} grew from {first[name]} to {usage[name]}" for name in grown]
+
+
+def _say(text):
+    now = time.time()
+    print(f"{time.strftime('%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1000):03} {text}", flush=True)

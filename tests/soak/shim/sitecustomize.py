@@ -1,0 +1,17 @@
+"""Python imports this in every agent of the soak: a clock that can jump, and a rule that can be removed."""
+
+import mmap
+import os
+import time
+
+with open(os.environ["SOAK_CLOCK"], "rb") as file:
+    offset_ns = memoryview(mmap.mmap(file.fileno(), 8, access=mmap.ACCESS_READ)).cast("q")
+real_time_ns = time.time_ns
+time.time_ns = lambda: real_time_ns() + offset_ns[0]
+time.time = lambda: time.time_ns() / 1e9
+
+if rule := os.environ.get("SOAK_WITHOUT"):
+    from rreplay.core import canonical, contests
+
+    owner, name = {"renewals": (canonical, "_renewed"), "mends": (contests.Contests, "_take")}[rule]
+    setattr(owner, name, lambda *_: False)

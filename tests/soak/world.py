@@ -1,0 +1,94 @@
+"""The sites of a soak: a Cluster and a Sentinel group, linked only through a standalone site."""
+
+import os
+import shutil
+import sys
+from collections import Counter
+from pathlib import Path
+
+from rreplay.agent.budget import directory_size
+from rreplay.backlog import BacklogReader
+from rreplay.lab import Cluster, Sentinel, wait_until
+from tests.soak.clients import Client, note_successor
+
+LINKS = [("cluster", "relay"), ("relay", "sentinel")]
+
+
+class World:
+    def __init__(self, lab, seed, rate, without=None):
+        redis = {"cluster": lab.cluster(3, 1), "relay": lab.redis(), "sentinel": lab.sentinel()}
+        # Background repair could hide a fault.
+        self.group = lab.sites(
+            *redis, links=LINKS, redis=redis, settings={"verify_interval": "0s"}, start=False
+        )
+        self.successors, self.skew_s, self.erased = {}, 0.0, []
+        self.clients = {site.name: Client(site, seed, rate, self.successors) for site in self.group}
+        self._log_read = Counter()
+        for site in self.group:
+            site.add_agent(start=False)
+        for agent in self.group.agents:
+            (clock := agent.directory / "clock").write_bytes(bytes(8))
+            path = os.pathsep.join([str(Path(__file__).with_name("shim")), str(Path(__file__).parents[2])])
+            agent.env = {"PYTHONPATH": path, "SOAK_CLOCK": str(clock), "SOAK_WITHOUT": without or ""}
+        self.group.start()
+        self.group.barrier(60)
+
+    def set_clock(self, agent, offset_s):
+        with open(agent.env["SOAK_CLOCK"], "r+b") as file:
+            file.write(round(offset_s * 1e9).to_bytes(8, sys.byteorder, signed=True))
+
+    def erase(self, agent):
+        """The agent loses its data_dir, and the checker keeps it as evidence of what the agent had seen."""
+        self.erased.append(agent.data_dir.rename(agent.directory / f"erased{len(self.erased)}"))
+
+    def forget_erased(self):
+        while self.erased:
+            shutil.rmtree(self.erased.pop())
+
+    def current_streams(self):
+        infos = [master.admin.info("replication") for site in self.group for master in site.masters()]
+        for info in infos:
+            note_successor(self.successors, info)
+        return {info["master_replid"] for info in infos}
+
+    def seen_by_agents(self, since):
+        seen = Counter()
+        for data_dir in [*(agent.data_dir for agent in self.group.agents), *self.erased]:
+            if not (data_dir / "rings").exists():
+                continue
+            reader = BacklogReader(data_dir / "rings")
+            for origin in reader.origins():
+                for _, _, frame in reader.scan(origin, timestamp=int((since - self.skew_s - 1) * 1e6)):
+                    if frame:
+                        seen[frame.replication_id] = max(seen[frame.replication_id], frame.end_offset)
+        return seen
+
+    def new_log_lines(self):
+        lines = {}
+        for agent in self.group.agents:
+            log = agent.log()
+            lines[agent], self._log_read[agent] = log[self._log_read[agent] :].splitlines(), len(log)
+        return lines
+
+    def usage(self):
+        """The highest figures among the agents."""
+        agents = self.group.agents
+        return {
+            "memory_mb": max(agent.total_memory() for agent in agents) >> 20,
+            "handles": max(len(os.listdir(f"/proc/{agent.pid}/fd")) for agent in agents),
+            "rings_kb": max(directory_size(agent.data_dir / "rings") for agent in agents) >> 10,
+            "other_files_kb": max(directory_size(agent.data_dir, ".ring") for agent in agents) >> 10,
+        }
+
+
+def wait_replicated(servers):
+    """Until every node is a master or follows one, so that the next fault finds a replica to promote."""
+
+    def replicated():
+        masters = servers.masters()
+        return all(node in masters or any(map(node.follows, masters)) for node in servers.nodes)
+
+    if isinstance(servers, Cluster | Sentinel):
+        wait_until(replicated, 90, "every replica to follow a master")
+    if isinstance(servers, Cluster):
+        servers.wait_settled()
