@@ -6,6 +6,7 @@ keeps its position and ships what differs; the other sites replay their later wr
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing, closing
@@ -39,6 +40,15 @@ _FRAMES_WAIT_S = 10.0
 _FRAMES_AHEAD = 8  # of the other sites, while shipping
 _MOST_FETCHES = 5000
 _REASONS = {JOIN: "first-contact", GAP: "gap"}
+
+
+log = logging.getLogger(__name__)
+
+
+def gaps(context: Context, term: Term) -> Position:
+    """Of each origin whose next frame has left the ring, the last one that has."""
+    gone = {origin: context.backlog.first(origin) - 1 for origin in context.backlog.origins()}
+    return {origin: seq for origin, seq in gone.items() if seq > term.merger.applied.get(origin, 0)}
 
 
 class Attempt:
@@ -96,6 +106,9 @@ class Attempt:
         if self.kind in (RESUME, REFILL):
             ran = {origin: backlog.last(origin) for origin in backlog.origins() if shard_of(origin) == own}
             await self._jump(self._term.merger.applied | ran)
+        elif self.kind == GAP:
+            log.error("no site has applied the frames that shard %s lacks; going on without them", own)
+            await self._jump(self._term.merger.applied | gaps(self._context, self._term))
 
     def _hears_us(self, site: str, origin_site: str | None = None) -> bool:
         mesh, sender = self._context.mesh, origin_site or self._context.config.site
@@ -103,9 +116,9 @@ class Attempt:
 
     def _wanted(self) -> Position:
         """What a donor should have applied before its image is taken."""
-        context, merger, own = self._context, self._term.merger, shard_of(self._term.tail.origin)
+        context, own = self._context, shard_of(self._term.tail.origin)
         if self.kind == GAP:
-            return {o: context.backlog.first(o) - 1 for o, why in merger.blocked.items() if why == "gap"}
+            return gaps(context, self._term)
         if self.kind == JOIN:
             reports = context.mesh.reports().values()
             return {

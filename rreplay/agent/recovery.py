@@ -11,7 +11,7 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from rreplay.agent.attempt import Attempt, fetch, ship
+from rreplay.agent.attempt import Attempt, fetch, gaps, ship
 from rreplay.agent.context import Context
 from rreplay.agent.diagnosis import BROKE_AT, GAP, JOIN, NEW, RECOVERY, REFILL, RESUME
 from rreplay.agent.feature import Feature
@@ -152,22 +152,23 @@ class Recovery(Feature):
     def _diagnose(self, term: Term) -> bool:
         if standing.stranger(_groups(term), self._peers(term), self._winners().values()):
             term.tail.facts[RECOVERY] = JOIN
-        elif "gap" in term.merger.blocked.values():
+        elif "gap" in term.merger.blocked.values() and gaps(self.context, term):
             term.tail.facts[RECOVERY] = GAP
         return RECOVERY in term.tail.facts
 
     def _winners(self) -> dict[str, str]:
         return {site: named for site, named in self.context.mesh.announcements(_WINNER).items() if named}
 
-    def _senders(self) -> set[str]:
+    def _senders(self, term: Term) -> set[str]:
+        """A read-only site has nothing of its own to give, but can give back what was lost here."""
         mesh, here = self.context.mesh, self.context.config.site
-        return {
-            s for s in mesh.sites() - {here} if mesh.topology.leads_to(s, here) and not mesh.is_read_only(s)
-        }
+        lost_data = term.tail.facts.get(RECOVERY) in (REFILL, RESUME)
+        linked = {site for site in mesh.sites() - {here} if mesh.topology.leads_to(site, here)}
+        return {site for site in linked if lost_data or not mesh.is_read_only(site)}
 
     def _peers(self, term: Term) -> list[Peer]:
         """The nearest first."""
-        mesh, senders, here = self.context.mesh, self._senders(), self.context.config.site
+        mesh, senders, here = self.context.mesh, self._senders(term), self.context.config.site
         order = [mesh.topology.nodes[name].site for name in mesh.topology.routes]
         peers = [
             Peer(
@@ -189,12 +190,20 @@ class Recovery(Feature):
         term.publish()
 
     def _plan(self, term: Term) -> Plan | str:
-        if not self._senders() or not term.master.slots:
+        if not self._senders(term) or not term.master.slots:
             return Plan([], [*_groups(term), ""][0], founds=True)
         peers, routed = self._peers(term), bool(self.context.rules.tables)
         if term.tail.facts[RECOVERY] == GAP:
-            stuck = {origin for origin, why in term.merger.blocked.items() if why == "gap"}
-            peers.sort(key=lambda peer: -sum(peer.report.applied.get(origin, 0) for origin in stuck))
+            missing = gaps(self.context, term)
+
+            def closed(peer: Peer) -> int:
+                return sum(peer.report.applied.get(origin, 0) >= seq for origin, seq in missing.items())
+
+            peers.sort(key=closed, reverse=True)
+            if not any(map(closed, peers)) and self.context.mesh.sites().isdisjoint(map(site_of, missing)):
+                return Plan([], [*_groups(term), ""][0], founds=True)
+            if not any(closed(peer) for peer in peers if peer.reachable):
+                return "a site that has applied the frames that are missing here"
         return standing.plan(term.report(), _groups(term), peers, self._winners().values(), routed)
 
     async def _recover(self, term: Term) -> None:
@@ -236,12 +245,8 @@ class Recovery(Feature):
             _groups(term), self._peers(term), self._winners().values()
         ):
             facts[RECOVERY] = JOIN
-        elif facts[RECOVERY] == GAP and not self._has_gap(term):
+        elif facts[RECOVERY] == GAP and not gaps(self.context, term):
             del facts[RECOVERY]
-
-    def _has_gap(self, term: Term) -> bool:
-        backlog, applied = self.context.backlog, term.merger.applied
-        return any(backlog.first(origin) > applied.get(origin, 0) + 1 for origin in backlog.origins())
 
     def _go_live(self, term: Term) -> None:
         term.frozen, term.synced, term.tail.judge.ships_evictions = False, True, True

@@ -10,7 +10,7 @@ from rreplay.rdb import formats
 from rreplay.rdb.cursor import Cursor, Incomplete, encode_number, encode_string
 from rreplay.rdb.errors import RdbError
 from rreplay.rdb.events import Keys
-from rreplay.rdb.formats import QUICKLIST, STRING
+from rreplay.rdb.formats import PLAIN_SET, QUICKLIST, STRING
 from rreplay.rdb.parts import PART_BYTES, HashFields, Part
 from rreplay.rdb.walks import Templates
 
@@ -90,6 +90,12 @@ def take_small_keys(cursor: Cursor, batch: Keys, deadline_ms: int | None, templa
                 if type_byte == QUICKLIST and size == 1:
                     at += 2
                     size = data[at]
+                elif type_byte == PLAIN_SET and 0 < size < 0x40:
+                    # Redis 7.0 has no listpack for small sets. The last member is read like a lone string.
+                    at += 1
+                    while (size := size - 1) and data[at] < 0x40:
+                        at += 1 + data[at]
+                    size = 0xFF if size or data[at] >= 0x40 else data[at]
                 elif type_byte not in one_string_types:
                     size = 0xFF
                 if size < 0x40:

@@ -31,13 +31,15 @@ def fingerprint(db: int, key: bytes, digest: bytes, deadline_ms: int | None) -> 
 
 
 def fingerprints(keys: rdb.Keys) -> list[tuple[bytes, int]]:
-    db, version, of_string, of_body = keys.db, keys.rdb_version, rdb.string_digest, rdb.body_digest
-    found = [(key, fingerprint(db, key, of_string(value), deadline)) for key, value, deadline in keys.strings]
-    for key, body, deadline in keys.bodies:
-        try:
-            found.append((key, fingerprint(db, key, of_body(body, version), deadline)))
-        except rdb.RdbError as error:
-            raise error.about(key, None) from None
+    """`fingerprint` of each, in line, since verification spends its time here."""
+    seed, version, of_string, of_body = keys.db << 48, keys.rdb_version, rdb.string_digest, rdb.body_digest
+    mix = xxh3_64_intdigest
+    found = [(key, mix(key + of_string(value), (due or 0) ^ seed) >> 1) for key, value, due in keys.strings]
+    try:
+        for key, body, due in keys.bodies:
+            found.append((key, mix(key + of_body(body, version), (due or 0) ^ seed) >> 1))
+    except rdb.RdbError as error:
+        raise error.about(key, None) from None
     return found
 
 

@@ -94,7 +94,7 @@ def plan(
     for peer in peers:
         report = peer.report
         if shared_slots(report.slots, missing):
-            if report.phase not in _CLAIMS:
+            if report.phase not in _CLAIMS or me.phase not in _CLAIMS:
                 return f"site {report.site}, which has the data"
             if peer.reachable and (rank(report) < rank(me) or not peer.hears_us):
                 return f"site {report.site} to go first"

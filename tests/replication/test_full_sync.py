@@ -332,6 +332,38 @@ def test_writes_at_a_flushed_site_count_on_top_of_the_refill(new_pair):
     assert b.client().llen("count:list") == len(rounds)
 
 
+def test_a_read_only_site_gets_missed_deletes_and_refills_the_writer(new_pair):
+    a, b = group = new_pair(a=SMALL_BACKLOG, site_settings={"b": {"read_only": True}})
+    a.client().mset({"kept": 1, "deleted": 1})
+    group.wait_equal()
+    a.agent.stop()
+    a.client().delete("deleted")
+    overflow_backlog(a)
+    a.agent.start()
+    before = group.wait_equal()
+    assert len(before) == 3001
+    a.client().flushall()
+    assert group.wait_equal() == before
+
+
+@pytest.mark.parametrize("victim", ["a", "b"])
+def test_a_sync_goes_on_after_an_agent_is_killed(new_pair, victim):
+    a, b = group = new_pair(start=False, settings={"sync_rate": "1mb"})
+    fill(a.client(), "key:", 2000, size=1000)
+    b.client().rpush("own", 1, 2)
+    with counting(a, "count") as rounds:
+        for site in group:
+            site.agent.start(wait=False)
+        wait_until(lambda: b.client().dbsize() > 200, 60)
+        group[victim].agent.kill()
+        assert b.client().dbsize() < 2000
+        group.start()
+        b.agent.wait_ready()
+    assert len(group.wait_equal()) == 2003
+    assert int(b.client().get("count")) == b.client().llen("count:list") == len(rounds)
+    assert a.client().lrange("own", 0, -1) == [b"1", b"2"]
+
+
 def test_a_big_hash_crosses_a_slow_link_in_one_go_and_is_never_half_there(new_pair):
     buffer = ("--client-output-buffer-limit", "replica 256kb 0 0", "--repl-backlog-size", "256kb")
     a, b = group = new_pair(a=buffer, start=False, settings={"sync_rate": "1mb"})
