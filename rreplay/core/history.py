@@ -35,6 +35,7 @@ class History:
         self.outlived = False  # another site's notice found a copy here that was not due
         self.held: list[Write] = []  # made on a copy that has expired here, so most likely dead
         self.held_until_ms = 0
+        self.doomed_after: Write | None = None
         self.failures = 0
         self.due_us = 0
         self.rested_us = 0
@@ -83,7 +84,16 @@ class History:
     def trim(self, floor: Floor) -> None:
         self.floor = floor
         if any(write.within(floor.position) for write in self.writes):
+            ran = self.since_reset()[1]
             self.load([write for write in self.writes if not write.within(floor.position)])
+            # With fewer notices in sight, other writes may look dead. What has run stays what it is.
+            start, kept = self.since_reset()[0], {write.order for write in self.writes}
+            self.ran = [*([start] if start else []), *(write for write in ran if write.order in kept)]
+
+    def since_reset(self) -> tuple[Write | None, list[Write]]:
+        """The last write to replace the whole copy here, and what ran after it."""
+        at = next((i for i in reversed(range(len(self.ran))) if self.ran[i].kind in RESETS), -1)
+        return self.ran[at] if at >= 0 else None, self.ran[at + 1 :]
 
     def trim_below(self, census: Write, floor: Floor) -> None:
         """A busy queue may never settle, but what its census has fixed and is stable can go."""

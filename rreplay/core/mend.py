@@ -23,7 +23,8 @@ def next_step(history: History, moment: Moment) -> Step:
     if _holds(history, right, moment):
         return WAITING
     step = _compare(history, right, moment)
-    if step.commands and _is_haunted(history, right, moment):
+    if (step.commands or step is SETTLED) and _is_haunted(history, right, moment):
+        history.doomed_after = right.start
         return step._replace(note=[b"@doom", history.key, b"%d" % (moment.now_ms + _GHOST_LIFE_MS)])
     if step is not SETTLED:
         return step
@@ -66,14 +67,15 @@ def _identity(start: Write | None) -> Order | None:
 
 
 def _compare(history: History, right: Canonical, moment: Moment) -> Step:
-    at = next((i for i in reversed(range(len(history.ran))) if history.ran[i].kind in RESETS), -1)
-    ran_start, ran = history.ran[at] if at >= 0 else None, history.ran[at + 1 :]
+    ran_start, ran = history.since_reset()
     start = right.start
     replayable = bool(start and start.kind is not Kind.DERIVE and start.timestamp >= history.replayable_after)
     unsure, history.unsure = history.unsure, False
     if unsure and start and replayable and _may_be_displaced(start, history):
         history.lacking = True
 
+    if history.outlived and start and start.kind is Kind.NOTICE and not right.rest:
+        history.lacking, history.outlived = True, False
     if history.lacking or _identity(start) != _identity(ran_start):
         # A command that this server refuses would be refused again, but a snapshot may cover it.
         fresh = not history.failures or (
@@ -153,6 +155,9 @@ def _mend_cells(
         command = write.command if write.order in missing else None
         if write.kind in _CELL_KINDS and (command := command or narrowed(write.command, again.__contains__)):
             writes.append(write._replace(command=command))
+    if missing:
+        # The deadline found no key if these writes were all that it had.
+        writes = [*(w for w in writes if not is_deadline(w)), *filter(is_deadline, right)]
     return Step([moment.runnable(write) for write in writes], writes) if writes else SETTLED
 
 
@@ -172,10 +177,15 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
 
 
 def _is_haunted(history: History, right: Canonical, moment: Moment) -> bool:
-    """Whether a client here counted on from a copy that had expired elsewhere. It did not see 1,
-    so it will set no deadline."""
+    """Whether a client here may have counted on from another site's count, which has expired since.
+    It did not see 1, so it will set no deadline."""
     if not right.start or right.start.kind is not Kind.NOTICE or any(map(is_deadline, right.rest)):
         return False
+    counted = [write for write in right.rest if write.kind is Kind.ADD and moment.is_own(write)]
+    if not counted or history.doomed_after is right.start:
+        return False
+    if any(is_deadline(write) and write.concurrent(counted[-1]) for write in history.writes):
+        return True
     alive, ghost = {write.order for write in right.rest}, history.outlived
     for write in history.ran:
         if write.kind in RESETS:
