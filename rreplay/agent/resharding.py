@@ -221,7 +221,7 @@ class Resharding:
         facts[holdings.FACT] = holdings.as_fact(self._others)
         if active.unread:
             facts[UNREAD] = "1"
-        if active.slots and self.limit is None and facts.pop(UNREAD, None) and RECOVERY not in facts:
+        if active.slots and self.limit is None and facts.pop(UNREAD, "") and RECOVERY not in facts:
             facts |= {RECOVERY: RESUME, BROKE_AT: str(self._context.clock.now(wall_us()))}
         local = {origin: seq for origin, seq in merger.applied.items() if site_of(origin) == self._site}
         local |= self._other_shards()  # their writes came here with the keys

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -31,6 +32,7 @@ from rreplay.store.shard import Shard, Stored, eviction_policy
 from rreplay.store.topology import Master, Seat
 
 _SAVE_S = 1.0
+_BUSY_S = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +180,13 @@ class Tenure:
         selector = Selector(context.opener, context.rules, holding.slots)
         merger = Merger(tail.origin, holding.floor, context.backlog, selector, rows, context.clock, server)
         merger.limit, merger.halves = self._resharding.limit, rewind.halves_of(tail.facts)
-        merger.rebuild(applied, wall_us())
+        rested_at = time.monotonic()
+        for _ in merger.rebuilding(applied, wall_us()):
+            # A long window must cost neither the lease nor the links.
+            if time.monotonic() - rested_at > _BUSY_S:
+                await tail.keep_lease()
+                await asyncio.sleep(0)
+                rested_at = time.monotonic()
         merger.enter_local(
             [frame for frame in tail.take_frames() if frame.seq > applied.get(frame.origin, 0)]
         )

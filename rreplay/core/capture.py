@@ -32,7 +32,7 @@ from rreplay.core.imports import Imports
 from rreplay.core.routing import KeyRules, Targets
 from rreplay.core.seals import KEY_PREFIX, Checkpoint, Placing, Seal, Verdict
 from rreplay.core.slots import ranges_of, slot_mask, slots_of, united
-from rreplay.core.stream import Commands, Cut, Echo, StreamReader
+from rreplay.core.stream import Commands, Cut, Echo, StreamError, StreamReader
 
 Judge = Callable[[list[tuple[int, bytes]]], bytes]
 """Gives one `Verdict` for each database and key."""
@@ -148,6 +148,12 @@ class Capture:
         return self.checkpoint.offset if self.has_unsealed_writes or self.stretches else self.offset
 
     def feed(self, data: bytes | memoryview) -> None:
+        try:
+            self._feed(data)
+        except (TypeError, LookupError, AttributeError, ValueError) as error:
+            raise StreamError(f"the replication stream is malformed ({type(error).__name__})") from error
+
+    def _feed(self, data: bytes | memoryview) -> None:
         for event in self._stream.feed(data):
             match event:
                 case Commands(commands, _):

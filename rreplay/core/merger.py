@@ -7,7 +7,7 @@ refuses a batch, bare seals and `enter_local` may go on, and the same batch is s
 
 import re
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -107,6 +107,10 @@ class Merger:
 
     def rebuild(self, applied: Position, wall_us: int) -> None:
         """Go over the frames that ran before a restart. Their exact order is lost."""
+        deque(self.rebuilding(applied, wall_us), maxlen=0)
+
+    def rebuilding(self, applied: Position, wall_us: int) -> Iterator[None]:
+        """`rebuild`, a frame at a time."""
         self._now_ms = wall_us // 1000
         for origin in applied:
             start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
@@ -121,6 +125,7 @@ class Merger:
             self.window.enter(frame)
             self.applied[frame.origin] = frame.seq
             self.contests.land()
+            yield
         self.applied.update(applied)
         self.window.head.update(applied)
         self._derived, self.conflicts, self.homeless = [], [], Counter()

@@ -5,6 +5,7 @@ cut makes the same later ones.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import msgpack
 
 from rreplay.core.frames import Command, shard_of
 from rreplay.core.seals import KEY_BYTES, KEY_PREFIX, NONCE_BYTES, Seal, decode_seal
+from rreplay.errors import UserError
 
 CHUNK_BYTES = 128 * 1024
 
@@ -24,7 +26,11 @@ _EXPIRIES = (b"*2\r\n$3\r\nDEL\r\n", b"*2\r\n$6\r\nUNLINK\r\n")
 _BRACKETS = {b"MULTI": True, b"EXEC": False}
 
 
-class StreamError(ValueError):
+_MORE = object()
+_new_reader = partial(hiredis.Reader, notEnoughData=_MORE)
+
+
+class StreamError(UserError):
     """Bytes that no Redis would stream."""
 
 
@@ -53,8 +59,8 @@ def _parse(reader: hiredis.Reader, data: bytearray, start: int, end: int) -> lis
     try:
         for at in range(start, end, _FEED_BYTES):
             reader.feed(data, at, min(_FEED_BYTES, end - at))  # type: ignore[arg-type]
-            commands += iter(reader.gets, False)
-    except hiredis.ProtocolError as error:
+            commands += iter(reader.gets, _MORE)
+    except (hiredis.ProtocolError, MemoryError) as error:
         raise StreamError(f"the replication stream is not RESP: {error}") from None
     return commands
 
@@ -63,7 +69,7 @@ def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
     if all(echo.find(pattern, 0, end) < 0 for pattern in _EXPIRIES):
         return []
     db, expired = 0, []
-    for command in _parse(hiredis.Reader(), echo, 0, end):
+    for command in _parse(_new_reader(), echo, 0, end):
         if command[0] == b"SELECT":
             db = int(command[1])
         elif command[0] in (b"DEL", b"UNLINK"):
@@ -87,7 +93,7 @@ class StreamReader:
         self._shard = shard
         self.offset = offset  # of the first byte that is not yet parsed
         self._buffer = bytearray()
-        self._reader = hiredis.Reader()
+        self._reader = _new_reader()
         self._cut_at = offset + CHUNK_BYTES
         self._in_transaction = False
         self._seal: Seal | None = None
@@ -138,7 +144,7 @@ class StreamReader:
         end = _marker_end(self._buffer, 4, len(b"*4\r\n"))
         if end is None:
             return True
-        [(_, key, field, value)] = _parse(hiredis.Reader(), self._buffer, 0, end)
+        [(_, key, field, value)] = _parse(_new_reader(), self._buffer, 0, end)
         if field != b"seal":
             return False
         seal = decode_seal(value)
@@ -157,7 +163,7 @@ class StreamReader:
         end = _marker_end(buffer, 4, start + len(self._closing)) if start >= 0 else None
         if end is None:
             return
-        [(*_, time_ms, _, notes)] = _parse(hiredis.Reader(), buffer, start, end)
+        [(*_, time_ms, _, notes)] = _parse(_new_reader(), buffer, start, end)
         expired = _expired_in(buffer, start)
         self._consume(end)
         self._seal, self._in_transaction, self._cut_at = None, False, self.offset + CHUNK_BYTES
