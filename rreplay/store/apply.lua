@@ -177,6 +177,8 @@ end
 special['@note'] = function(c)
   local key, wanted = c[2], c[3]
   local name = wanted[1]
+  -- Redis was flushed since the plan, and an empty copy would delete the key everywhere.
+  if not last and previous ~= '' and (name == '@snap' or name == '@census' or name == '@check') then return end
   if name == '@snap' then
     note({name, key, call('dump', key) or '', text(call('pexpiretime', key))})
   elseif name == '@census' then
