@@ -86,7 +86,9 @@ class Soak:
                 for future in [future for future in running if future.done()]:
                     kind, targets = running.pop(future)
                     if error := future.exception():
-                        findings.append(f"{kind} of {targets[0]} did not end: {error!r}")
+                        findings.append(
+                            f"{kind} of {targets[0]} did not end: {type(error).__name__}: {error}"
+                        )
                 if time.monotonic() >= end or findings or len(running) == _OVERLAP or not self._kinds:
                     time.sleep(0.05)
                     continue

@@ -6,6 +6,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import redis
+
 from rreplay.agent.budget import directory_size
 from rreplay.backlog import BacklogReader
 from rreplay.lab import Cluster, Sentinel, wait_until
@@ -16,10 +18,10 @@ LINKS = [("cluster", "relay"), ("relay", "sentinel")]
 
 class World:
     def __init__(self, lab, seed, rate, without=None):
-        redis = {"cluster": lab.cluster(3, 1), "relay": lab.redis(), "sentinel": lab.sentinel()}
+        servers = {"cluster": lab.cluster(3, 1), "relay": lab.redis(), "sentinel": lab.sentinel()}
         # Background repair could hide a fault.
         self.group = lab.sites(
-            *redis, links=LINKS, redis=redis, settings={"verify_interval": "0s"}, start=False
+            *servers, links=LINKS, redis=servers, settings={"verify_interval": "0s"}, start=False
         )
         self.successors, self.skew_s, self.erased = {}, 0.0, []
         self.clients = {site.name: Client(site, seed, rate, self.successors) for site in self.group}
@@ -89,6 +91,7 @@ def wait_replicated(servers):
         return all(node in masters or any(map(node.follows, masters)) for node in servers.nodes)
 
     if isinstance(servers, Cluster | Sentinel):
-        wait_until(replicated, 90, "every replica to follow a master")
+        # Sentinel closes a server's connections when it changes its role.
+        wait_until(replicated, 90, "every replica to follow a master", ignore=(redis.ConnectionError,))
     if isinstance(servers, Cluster):
         servers.wait_settled()
