@@ -22,6 +22,7 @@ from rreplay.agent.term import Term
 from rreplay.agent.verification import Verification
 from rreplay.backlog.index import KeyIndex
 from rreplay.backlog.tables import KeyTable
+from rreplay.core.batch import Batch
 from rreplay.core.frames import Origin, site_of
 from rreplay.core.slots import shared_slots
 from rreplay.errors import UserError
@@ -138,6 +139,13 @@ class Recovery(Feature):
             with closing(KeyTable.load(path)) as table:
                 self._held_deletes[shard] = len(table)
         try:
+            if (request := self._deletes_path(shard).with_name(standing.KEEP_DATA_FILE)).exists():
+                await self._keep_data(term)
+                request.unlink()
+            if facts.get(RECOVERY) == NEW:
+                term.frozen, term.phase = True, standing.WAITING
+                if await term.tail.shard.connection.call("FUNCTION", "LIST"):  # no key count shows these
+                    facts[RECOVERY] = JOIN
             while True:
                 term.alarm.clear()
                 if RECOVERY in facts or self._diagnose(term):
@@ -148,6 +156,25 @@ class Recovery(Feature):
         finally:
             for by_shard in (self._progress, self._obstacles, self._held_deletes):
                 by_shard.pop(shard, None)
+
+    async def _keep_data(self, term: Term) -> None:
+        """The user put this data here, so every frame so far counts as applied."""
+
+        def build() -> Batch:
+            backlog = self.context.backlog
+            held = {
+                origin: backlog.last(origin) for origin in backlog.origins() if origin != term.tail.origin
+            }
+            term.jump(term.merger.applied | held)
+            term.tail.facts.pop(RECOVERY, None)
+            term.tail.facts.pop(BROKE_AT, None)
+            return Batch()
+
+        term.frozen, term.phase = True, standing.COPYING
+        await term.submit(build)
+        log.warning("shard %s keeps its data; run `rreplay repair --from` with this site", term.master.shard)
+        if RECOVERY not in term.tail.facts:
+            self._go_live(term)
 
     def _diagnose(self, term: Term) -> bool:
         if standing.stranger(_groups(term), self._peers(term), self._winners().values()):

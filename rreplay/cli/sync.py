@@ -19,6 +19,9 @@ def sync(
         bool, typer.Option("--confirm-deletes", help="Delete everywhere the keys that vanished here.")
     ] = False,
     refuse_deletes: Annotated[bool, typer.Option("--refuse-deletes", help="Copy them back instead.")] = False,
+    keep_data: Annotated[
+        bool, typer.Option("--keep-data", help="At its next start, the stopped agent does not refill Redis.")
+    ] = False,
     yes: YesOption = False,
     as_json: JsonOption = False,
     config: ConfigOption = DEFAULT_CONFIG,
@@ -28,8 +31,13 @@ def sync(
     from rreplay.config import load_config
 
     settings = load_config(config)
-    if dry_run + confirm_deletes + refuse_deletes > 1:
-        raise UserError("give only one of --dry-run, --confirm-deletes and --refuse-deletes")
+    if dry_run + confirm_deletes + refuse_deletes + keep_data > 1:
+        raise UserError("give only one of --dry-run, --keep-data, --confirm-deletes and --refuse-deletes")
+    if keep_data:
+        count = _keep_data(settings)
+        advice = f"Start the agent, then run `rreplay repair --from {settings.site}`."
+        print_json({"shards": count}) if as_json else say(advice)
+        return
     if dry_run:
         found = _preview(settings, site)
         print_json(found) if as_json else _show_preview(found)
@@ -49,6 +57,23 @@ def sync(
         print_table(
             ("shard", "phase", "step", "read", "time left", "deletes held"), map(_row, shards.items())
         )
+
+
+def _keep_data(settings: Config) -> int:
+    from rreplay.cli.client import AgentDown, ask_one
+    from rreplay.repair.standing import KEEP_DATA_FILE
+
+    try:
+        ask_one(settings, "status")
+    except AgentDown:
+        shards = [path for path in settings.data_dir.glob("shards/*") if path.is_dir()]
+    else:
+        raise UserError("the agent is running and would refill Redis; stop it, load the backup and try again")
+    if not shards:
+        raise UserError(f"no agent has run in {settings.data_dir}; check data_dir")
+    for shard in shards:
+        (shard / KEEP_DATA_FILE).touch(0o600)
+    return len(shards)
 
 
 def _row(item: tuple[str, dict[str, Any]]) -> tuple[Any, ...]:

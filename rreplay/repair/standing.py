@@ -19,6 +19,8 @@ JOINING = "joining"  # the same with data of its own, which only one site at a t
 MERGING = "merging"  # across a gap, also one site at a time
 RESUMING, EMPTIED, WAITING, EMPTY = "resuming", "emptied", "waiting", "empty"
 
+KEEP_DATA_FILE = "keep-data"  # in a shard's directory: its next term takes Redis as it finds it
+
 MEMBERS = (LIVE, SHARING, BEHIND)
 UNHEARD = (WAITING, JOINING)
 """Other sites hold back the first frames of such a shard."""

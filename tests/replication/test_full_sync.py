@@ -69,6 +69,13 @@ def test_two_sites_with_data_end_with_the_union_and_further_syncs_change_nothing
     assert losers(a) == losers(b) == set()
 
 
+def test_a_site_with_functions_and_no_keys_shares_them(new_pair):
+    a, b = group = new_pair(start=False)
+    b.client().function_load(LIBRARY.format("only"))
+    group.start()
+    assert a.client().fcall("only", 0) == b"only"
+
+
 @pytest.mark.parametrize("winner", [None, "b"])
 def test_the_loser_of_a_collision_is_kept_and_can_be_restored(new_pair, winner):
     group = new_pair(start=False, settings={"first_contact_winner": winner})
@@ -333,7 +340,7 @@ def test_writes_at_a_flushed_site_count_on_top_of_the_refill(new_pair):
 
 
 def test_a_read_only_site_gets_missed_deletes_and_refills_the_writer(new_pair):
-    a, b = group = new_pair(a=SMALL_BACKLOG, site_settings={"b": {"read_only": True}})
+    a, _ = group = new_pair(a=SMALL_BACKLOG, site_settings={"b": {"read_only": True}})
     a.client().mset({"kept": 1, "deleted": 1})
     group.wait_equal()
     a.agent.stop()

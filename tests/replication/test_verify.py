@@ -128,6 +128,24 @@ def test_with_no_record_a_key_is_kept_unless_one_site_is_named_the_truth(new_pai
     wait_until(lambda: a.client().get("stray") == b"1")
 
 
+def test_a_backup_is_restored_everywhere(new_pair):
+    a, b = group = new_pair()
+    a.client().mset({"changed": "old", "deleted": 1})
+    backup = group.wait_equal()
+    a.client().save()
+    a.client().delete("deleted")
+    b.client().mset({"changed": "new", "added": 1})
+    group.wait_equal()
+    assert a.agent.cli("sync", "--keep-data").returncode == 1
+    a.agent.stop()
+    a.redis.kill()
+    a.redis.start()
+    assert a.agent.cli("sync", "--keep-data").returncode == 0
+    a.agent.start()
+    assert a.agent.cli("repair", "--from", "a", "--yes").returncode == 0
+    assert group.wait_equal() == backup
+
+
 def test_the_background_pass_repairs_what_is_certain_and_reports_the_rest(new_pair):
     a, b = group = new_pair(settings={"verify_interval": "1s"})
     a.client().set("known", "right")
