@@ -10,7 +10,9 @@ from rreplay.agent.context import Context, wall_us
 from rreplay.agent.feature import Feature
 from rreplay.agent.term import Term
 from rreplay.agent.text import escape
+from rreplay.core.batch import Batch
 from rreplay.core.frames import ALL_SLOTS, Position, SlotRanges
+from rreplay.core.history import History
 from rreplay.core.quorum import audience_of, slot_bits
 from rreplay.core.reconcile import Failure, Standing
 from rreplay.core.refusals import Entry, Refusal, refusals, refused_keys, retry_now, undo
@@ -29,6 +31,7 @@ class Refusals(Feature):
     def __init__(self, context: Context, terms: Mapping[str, Term]) -> None:
         super().__init__(context, terms)
         self._open: dict[str, list[Refusal]] = {}  # by shard
+        self._to_undo: dict[str, list[History]] = {}  # in each shard's next batch
         self._serve(STANDING, self._own_standings, self._site_standing)
         self._serve(FETCH, self._fetch, list)
         self._serve(UNDO, self._undo, list)
@@ -46,6 +49,12 @@ class Refusals(Feature):
                 noted = counts["refused"]
                 self._review(term)
 
+        def add_undoing(batch: Batch) -> None:
+            while to_undo:
+                undo(batch, term.merger.contests, to_undo.pop())
+
+        to_undo = self._to_undo[term.master.shard] = []
+        term.before_batch.append(add_undoing)
         note_new()
         term.on_progress.insert(0, note_new)  # before a report can say that the frame is applied
         while True:
@@ -132,8 +141,8 @@ class Refusals(Feature):
         for term in self.terms.values():
             for history in refused_keys(term.merger.contests):
                 lacked = {refusal.entry for refusal in refusals(history, self.context.config.site)}
-                if lacked and lacked <= entries and not history.in_flight:
-                    undo(term.merger.contests, history)
+                if lacked and lacked <= entries:
+                    self._to_undo[term.master.shard].append(history)
                     undone += lacked
             term.wake()
         return undone

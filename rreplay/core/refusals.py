@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rreplay.core.canonical import canonical
+from rreplay.core.batch import Batch
 from rreplay.core.contests import Contests
 from rreplay.core.effects import Kind
 from rreplay.core.frames import Origin, site_of
@@ -56,9 +56,7 @@ def retry_now(contests: Contests, history: History, afresh: bool = False) -> Non
     contests.touch(history)
 
 
-def undo(contests: Contests, history: History) -> None:
-    """Ship the copy here as if it held every write so far, which takes the refused ones back everywhere."""
-    start, rest, _ = canonical(history.writes)
-    history.ran = [start, *rest] if start else rest
-    history.lacking, history.failures, history.owes_snapshot = False, 0, True
-    retry_now(contests, history)
+def undo(batch: Batch, contests: Contests, history: History) -> None:
+    """Ship the copy here as an overwrite. A snapshot could lose to one that answers an earlier retry."""
+    batch.notes.add(history.db, [b"@undo", history.key])
+    retry_now(contests, history, afresh=True)

@@ -174,15 +174,20 @@ special['@scan'] = function(c)
   tell('scan', c[2], found[1], found[2])
 end
 
+local READS_VALUE = {['@snap'] = true, ['@census'] = true, ['@check'] = true, ['@undo'] = true}
+
 special['@note'] = function(c)
   local key, wanted = c[2], c[3]
   local name = wanted[1]
   -- Redis was flushed since the plan, and an empty copy would delete the key everywhere.
-  if not last and previous ~= '' and (name == '@snap' or name == '@census' or name == '@check') then return end
+  if not last and previous ~= '' and READS_VALUE[name] then return end
   if name == '@snap' then
     note({name, key, call('dump', key) or '', text(call('pexpiretime', key))})
   elseif name == '@census' then
     note({name, key, content_of(key, tonumber(wanted[4])), text(call('pexpiretime', key)), wanted[3]})
+  elseif name == '@undo' then
+    local payload = call('dump', key)
+    note(payload and {'@restore', key, payload, text(call('pexpiretime', key))} or {'del', key})
   elseif name == '@check' then
     note({name, key, fingerprint(key, CHECK_ELEMENTS)})
   elseif name ~= '@doom' then
@@ -360,7 +365,9 @@ local function run_all()
       local command = commands[i]
       local action = special[command[1]]
       local result
-      if no_database then
+      if no_database and command[1] == '@note' and command[3][1] == '@undo' then
+        note({'del', command[2]})
+      elseif no_database then
         result = {err = no_database}
       elseif action then
         local ok

@@ -102,6 +102,26 @@ def test_a_write_that_cannot_reach_its_quorum_is_undone_and_its_value_kept(lab, 
     wait_until(lambda: "refuses" not in problems(b) + problems(c), PATIENCE, "the refusals to end")
 
 
+def test_a_rollback_is_not_reversed_by_the_answer_to_a_retry(lab):
+    a, b, c = group = three_sites(lab, "bc", rollback=True)
+    for site in (b, c):
+        group.delay(site, a, 0.1)  # keeps requests and their answers on the way
+    keys = [f"locked:new:{number}" for number in range(20)]
+    for key in keys:
+        a.client().set(key, 1)
+        pass_writes(a, b)
+    wait_until(lambda: not a.client().exists(*keys), PATIENCE, "every write to be undone")
+    wait_outcomes(a)
+    assert {key for _, key in group.wait_equal()} == {b"locked:1", b"mark:a"}
+
+
+def test_a_write_to_a_database_that_no_other_site_has_is_undone(lab):
+    a, *_ = three_sites(lab, "", {name: lab.redis("--databases", 2) for name in "bc"}, rollback=True)
+    a.client(5).set("key", 1)
+    wait_value([a], "key", None, db=5)
+    assert [(loser.db, loser.key) for loser in Losers(a.agent.data_dir).find([])] == [(5, b"key")]
+
+
 def test_without_rollback_a_failed_write_is_reported_and_kept_through_restarts(lab):
     routes = [{"keys": "undone:*", "sites": ["a", "b", "c"], "rollback": True}]
     a, b, c = group = three_sites(lab, "bc", routes=routes)
