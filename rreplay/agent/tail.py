@@ -17,7 +17,7 @@ from rreplay.core.capture import Capture, Stretch
 from rreplay.core.frames import Frame, Position, SlotRanges
 from rreplay.core.seals import Seal
 from rreplay.store.connection import CALL_TIMEOUT_S, RedisError
-from rreplay.store.shard import LEASE_S, Shard
+from rreplay.store.shard import LEASE_S, LeaseLost, Shard
 
 _BLIND_S = 10.0
 
@@ -190,9 +190,12 @@ class Tail:
             self.facts | {"totals": self.judge.totals_before},
             capture.unrecorded_placings(),
         )
+        before = capture.last_seal
         reply = await self.shard.run(seal, batch)
         self._seal_requested = False
-        await self.read_until(lambda: capture.last_seal is not None and capture.last_seal.nonce == seal.nonce)
+        await self.read_until(lambda: capture.last_seal is not before)
+        if capture.last_seal and capture.last_seal.nonce != seal.nonce:
+            raise LeaseLost("another agent took this shard while a batch was in flight")
         self.last_seal = seal
         await self.judge_stretches(seal.nonce if reply.heard else None)
         self._advanced()

@@ -44,6 +44,22 @@ def test_a_frozen_agent_that_wakes_after_the_takeover_writes_nothing(lab):
     assert a.agent.log().count("tailing") == 1
 
 
+def test_an_agent_that_froze_with_a_batch_in_flight_stands_by(lab):
+    a, b = group = lab.sites("a", "b")
+    standby, [master] = a.add_agent(), a.masters()
+    group.barrier()
+    # The pause begins with the write, so the seal that follows it is held up.
+    master.admin.pipeline().incr("count").execute_command("CLIENT", "PAUSE", 60_000, "WRITE").execute()
+    wait_until(lambda: master.admin.info("clients")["blocked_clients"])
+    a.agent.signal(signal.SIGSTOP)
+    master.admin.client_unpause()
+    wait_until(lambda: "tailing" in standby.log())
+    a.agent.signal(signal.SIGCONT)
+    wait_until(lambda: a.agent.status()["shards"][0]["state"] == "standby")
+    group.wait_equal()
+    assert b.client().get("count") == b"1"
+
+
 def test_agents_share_the_shards_and_hand_them_over(lab):
     a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(4)})
     refused = a.agent.cli("handover")
