@@ -10,9 +10,9 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing, closing
-from functools import partial
 
 from rreplay.agent import diagnosis
+from rreplay.agent.bulk_snapshots import ship
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.copying import Copy, touched
 from rreplay.agent.diagnosis import GAP, JOIN, NEW, REFILL, RESUME
@@ -27,7 +27,7 @@ from rreplay.core.frames import Position, shard_of, site_of
 from rreplay.link.calls import CallError
 from rreplay.repair import standing
 from rreplay.repair.install import function_command
-from rreplay.repair.pace import Pace, RateLimit
+from rreplay.repair.pace import Pace
 from rreplay.repair.scope import Scope
 from rreplay.repair.verdicts import Terms
 from rreplay.store.connection import parse_info
@@ -37,8 +37,6 @@ MASS_DELETE_KEYS = 1000
 MASS_DELETE_SHARE = 0.1
 
 _FRAMES_WAIT_S = 10.0
-_FRAMES_AHEAD = 8  # of the other sites, while shipping
-_MOST_FETCHES = 5000
 _REASONS = {JOIN: "first-contact", GAP: "gap"}
 
 
@@ -341,49 +339,6 @@ class Attempt:
             batch = Batch()
             batch.notes.extend_run(0, own)
             await self._term.submit(lambda: batch)
-
-
-async def ship(context: Context, term: Term, table: KeyTable, progress: Progress) -> None:
-    """No faster than the reachable sites apply it, or it would push itself out of the ring."""
-    mesh, origin, flushes, limit = context.mesh, term.tail.origin, term.flushes, RateLimit()
-
-    def lag() -> int:
-        sites = {
-            site
-            for site in mesh.sites()
-            if mesh.reachable(site) and mesh.topology.leads_to(site_of(origin), site)
-        }
-        reports = [r for r in mesh.reports().values() if r.site in sites and r.phase == standing.LIVE]
-        return term.merger.applied.get(origin, 0) - min(
-            (r.applied.get(origin, 0) for r in reports), default=2**63
-        )
-
-    def written() -> int:
-        return context.backlog.offset_after(origin, context.backlog.last(origin))
-
-    for db, keys in table.pages():
-        if term.flushes != flushes:
-            raise CallError("Redis was flushed again")
-        before = written()
-        await term.snapshot([(db, key) for key in keys])
-        progress.keys_shipped += len(keys)
-        await limit.spend(written() - before, context.config.sync_rate)
-        deadline = time.monotonic() + 1
-        while lag() > _FRAMES_AHEAD and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_S)
-
-
-async def fetch(term: Term, table: KeyTable) -> None:
-    """Have the other sites send these keys again. The term must not be frozen."""
-
-    def build(db: int, keys: list[bytes]) -> Batch:
-        term.merger.fetch(db, keys)
-        return Batch()
-
-    for db, keys in table.pages():
-        while len(term.merger.contests.unsettled) > _MOST_FETCHES and not term.frozen:
-            await asyncio.sleep(POLL_S)
-        await term.submit(partial(build, db, [key for key in keys if key != NO_KEY]))
 
 
 def _is_sibling(origin: str, source: Source) -> bool:

@@ -20,6 +20,7 @@ from rreplay.repair.image import fingerprint, fingerprints
 from rreplay.repair.losers import Losers, read_values
 from rreplay.repair.verdicts import Action, Terms, Touch, decide
 
+_PIECES_PER_BATCH = 4
 _TAKEN = (Action.TAKE, Action.YIELD)
 
 log = logging.getLogger(__name__)
@@ -53,10 +54,11 @@ class Copy:
         self._context, self._term, self._progress = context, term, progress
         self._losers = Losers(context.config.data_dir)
         self._digest: rdb.Digest | None = None  # of the big key that is being put together
+        self._pieces: list[list[Command]] = []
 
     async def run(self, now_ms: int) -> None:
         batch = Batch()
-        async with aclosing(self.source.contents(now_ms, self._progress)) as contents:
+        async with aclosing(self.source.contents(now_ms, self._progress, self.terms.crosses_gap)) as contents:
             async for content in contents:
                 if isinstance(content, rdb.Keys):
                     await self._copy_keys(content)
@@ -148,11 +150,11 @@ class Copy:
         shard, db, key = self._term.tail.shard, piece.db, piece.key
         staging = install.staging_key(key, shard.is_cluster)
         if piece.first:
-            self._digest = rdb.Digest(piece.type_name)
+            self._digest, self._pieces = rdb.Digest(piece.type_name), []
         if self._digest is None:
             return
         try:
-            await self._run(db, install.piece_commands(piece, staging, shard.dialect))
+            self._pieces.append(install.piece_commands(piece, staging, shard.dialect))
         except rdb.RdbError as error:
             log.error("cannot copy %s", error)
             now = Side(self.source.report.site, wall_us(), "value")
@@ -161,6 +163,9 @@ class Copy:
             self._digest = None
         else:
             self._digest.add(piece.part)
+            if piece.last or len(self._pieces) == _PIECES_PER_BATCH:
+                commands, self._pieces = [command for some in self._pieces for command in some], []
+                await self._run(db, commands)
         if self._digest and piece.last:
             value = fingerprint(db, key, self._digest.digest(), piece.deadline_ms)
             mine, theirs = touched(self.mine, db, [key]), touched(self.theirs, db, [key])

@@ -27,7 +27,7 @@ from rreplay.rdb import RdbError
 from rreplay.repair.image import Content, Image
 from rreplay.repair.merkle import Tree
 from rreplay.repair.pace import Pace, RateLimit
-from rreplay.repair.scope import Scope
+from rreplay.repair.scope import Listed, Scope
 from rreplay.repair.standing import MEMBERS
 from rreplay.store.connection import RedisError
 from rreplay.store.shard import key_counts
@@ -80,11 +80,13 @@ class Held:
     used_at: float = field(default_factory=time.monotonic)
     tree: Tree | None = None  # for verification, without the keys in flight
     in_flight: KeyTable | None = None
+    written: KeyTable | None = None  # since the reader's position, if all of those keys are known
 
     def close(self) -> None:
         self.image.close()
-        if self.in_flight is not None:
-            self.in_flight.close()
+        for table in (self.in_flight, self.written):
+            if table is not None:
+                table.close()
 
 
 def unpack_contents(body: bytes) -> list[Content]:
@@ -230,14 +232,16 @@ class Images:
     async def _contents(self, site: str, request: Any) -> AsyncGenerator[Any, None]:
         """Replies are the steps done, the bytes read and the contents. A reader resumes from the steps."""
         context, pace, scope = self._context, Pace(), scope_of(request)
-        allowed = Scope(scope.slots, context.rules, (site,))
+        sieves: list[Scope | Listed] = [scope, Scope(scope.slots, context.rules, (site,))]
         packed: list[bytes] = []
         done = request["done"]
         with self.reading(request) as held:
             if refusal := self._refusal(site):
                 self._held.pop(request["id"]).close()
                 raise CallError(refusal)
-            steps = held.image.contents(scope, request["now_ms"], allowed)
+            if request["only_written"] and held.written is not None:
+                sieves.append(Listed(held.written))
+            steps = held.image.contents(sieves, request["now_ms"])
             for _ in islice(steps, done):
                 await pace.rest()
             for read, contents in steps:
@@ -271,8 +275,17 @@ class Images:
     async def _between(self, site: str, request: Any) -> AsyncGenerator[Any, None]:
         """Pages of rows, and last whether they were all."""
         after, until, scope, pace = request["after"], request["until"], scope_of(request), Pace()
-        for rows in self._index.between(after, until):
-            if rows := scope.rows(rows):
-                yield rows
-            await pace.rest()
-        yield self._index.knows(after, until)
+        known, swept = self._index.knows(after, until), False
+        with self.reading(request) as held:
+            held.written = table = KeyTable(self._context.config.data_dir)
+            for rows in self._index.between(after, until):
+                if rows := scope.rows(rows):
+                    swept = swept or rows[0][1] == NO_KEY
+                    table.add(rows)
+                    yield rows
+                await pace.rest()
+            known = known and self._index.knows(after, until)
+            if swept or not known:
+                table.close()
+                held.written = None
+        yield known

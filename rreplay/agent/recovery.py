@@ -11,7 +11,8 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from rreplay.agent.attempt import Attempt, fetch, gaps, ship
+from rreplay.agent.attempt import Attempt, gaps
+from rreplay.agent.bulk_snapshots import fetch, ship
 from rreplay.agent.context import Context
 from rreplay.agent.diagnosis import BROKE_AT, GAP, JOIN, NEW, RECOVERY, REFILL, RESUME
 from rreplay.agent.feature import Feature

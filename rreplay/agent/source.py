@@ -55,11 +55,16 @@ class Source:
     async def ask_one(self, name: str, **request: Any) -> Any:
         return await ask_one(self._mesh, self.report, name, id=self.header.id, scope=self.scope, **request)
 
-    async def contents(self, now_ms: int, progress: Progress) -> AsyncGenerator[Content, None]:
+    async def contents(
+        self, now_ms: int, progress: Progress, only_written: bool
+    ) -> AsyncGenerator[Content, None]:
+        """`only_written` narrows it to the keys that `written_since` gave, where those were all."""
         done = read = 0
         while True:
             try:
-                async with self.ask("image.contents", done=done, now_ms=now_ms) as replies:
+                async with self.ask(
+                    "image.contents", done=done, now_ms=now_ms, only_written=only_written
+                ) as replies:
                     async for steps, now_read, body in replies:
                         for content in unpack_contents(body):
                             yield content

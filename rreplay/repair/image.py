@@ -3,7 +3,7 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from rreplay import rdb
 from rreplay.rdb.cursor import crc64
-from rreplay.repair.scope import Scope
+from rreplay.repair.scope import Listed, Scope
 from rreplay.store.connection import Node, RedisError
 from rreplay.store.replica import Replica
 
@@ -122,9 +122,7 @@ class Image:
         while data:
             data = data[self._file.write(data) :]
 
-    def contents(
-        self, scope: Scope, now_ms: int, also: Scope | None = None
-    ) -> Iterator[tuple[int, list[Content]]]:
+    def contents(self, sieves: Sequence[Scope | Listed], now_ms: int) -> Iterator[tuple[int, list[Content]]]:
         """What is in scope and not expired, with how far the file is read, always in the same steps."""
         reader = rdb.RdbReader()
         for at in range(0, self.size, _READ_BYTES):
@@ -132,7 +130,7 @@ class Image:
                 raise ConnectionError("the image was closed")
             for event in reader.feed(os.pread(self._file.fileno(), _READ_BYTES, at)):
                 if isinstance(event, Content):
-                    yield at, [event] if all(_narrow(event, s, now_ms) for s in (scope, also) if s) else []
+                    yield at, [event] if all(_narrow(event, s, now_ms) for s in sieves) else []
             yield min(at + _READ_BYTES, self.size), []
         reader.close()
 
@@ -144,7 +142,7 @@ class Image:
         wanted: Callable[[bytes], bool] | None = None,
     ) -> Iterator[Fingerprints]:
         """Some lists are empty, so that the caller can pause inside a big key."""
-        for _, contents in self.contents(scope, now_ms):
+        for _, contents in self.contents([scope], now_ms):
             for content in contents:
                 if isinstance(content, rdb.Function):
                     if libraries is not None:
@@ -167,7 +165,7 @@ class Image:
         self._file.close()
 
 
-def _narrow(content: Content, scope: Scope, now_ms: int) -> bool:
+def _narrow(content: Content, scope: Scope | Listed, now_ms: int) -> bool:
     if isinstance(content, rdb.Keys):
         content.strings, content.bodies = (
             scope.select(content.db, [entry for entry in entries if entry[2] is None or entry[2] > now_ms])
@@ -176,5 +174,5 @@ def _narrow(content: Content, scope: Scope, now_ms: int) -> bool:
         return bool(content.strings or content.bodies)
     if isinstance(content, rdb.Piece):
         alive = content.deadline_ms is None or content.deadline_ms > now_ms
-        return alive and bool(scope.keys(content.db, [content.key]))
+        return alive and bool(scope.select(content.db, [(content.key,)]))
     return True

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rreplay.backlog.tables import Row
+from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.effects import NO_KEY, OWN_PREFIX
 from rreplay.core.frames import ALL_SLOTS, SlotRanges
 from rreplay.core.routing import KeyRules
@@ -32,9 +32,6 @@ class Scope(msgspec.Struct, frozen=True):
             entries = [entry for entry in entries if self._is_held(db, entry[0])]
         return entries
 
-    def keys(self, db: int, keys: list[bytes]) -> list[bytes]:
-        return [key for [key] in self.select(db, [(key,) for key in keys])]
-
     def rows(self, rows: list[Row]) -> list[Row]:
         """Flushes and swaps are kept."""
         kept = [row for row in rows if row[1] == NO_KEY]
@@ -47,3 +44,14 @@ class Scope(msgspec.Struct, frozen=True):
         return all(held_by(s, db, key) for s in self.holders) and not any(
             held_by(s, db, key) for s in self.unless
         )
+
+
+class Listed:
+    """Only the keys in a table."""
+
+    def __init__(self, table: KeyTable) -> None:
+        self._table = table
+
+    def select(self, db: int, entries: list[Entry]) -> list[Entry]:
+        found = self._table.find(db, list(map(_key, entries)))
+        return [entry for entry in entries if entry[0] in found]

@@ -261,6 +261,21 @@ def test_a_partition_that_outlasts_the_rings(new_pair, overflowing):
         assert ("a-later", "gap") in losers(a) | losers(b)
 
 
+def test_closing_a_gap_sends_only_the_keys_written_in_it(new_pair):
+    a, b = group = new_pair(settings={"backlog_size": "4mb"}, start=False)
+    fill(a.client(), "old:", 10_000, size=1000)
+    group.start()
+    group.cut(a, b)
+    for _ in range(60):
+        fill(a.client(), "hot:", 100, size=1000)
+    stamped(a, "DEL old:0")
+    before = group.bytes_carried(a, b)
+    group.heal()
+    wait_syncs(b, "gap")
+    assert len(group.wait_equal()) == 10_099
+    assert group.bytes_carried(a, b) - before < 5_000_000
+
+
 def restart_empty(a, b):
     b.redis.kill()
     (b.redis.directory / "dump.rdb").unlink()
