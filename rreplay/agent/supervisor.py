@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import logging
 import os
 import secrets
@@ -172,4 +173,7 @@ def _apply_log_settings(config: Config) -> None:
 async def run_agent(config_path: Path) -> None:
     config = load_config(config_path)
     _apply_log_settings(config)
+    # Each command is a list that dies with its batch; at the default the collector would walk them all.
+    gc.freeze()
+    gc.set_threshold(100_000)
     await Agent(config).run()

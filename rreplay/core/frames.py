@@ -138,7 +138,7 @@ def pack_part(runs: list[Run], targets: tuple[str, ...] | None = None, plain: bo
     size, body = len(packer.getbuffer()), _compress(packer.getbuffer())
     del packer
     # The compressor's result holds on to a buffer as large as its input.
-    compact = memoryview(bytes(memoryview(body)))
+    compact = memoryview(bytes(memoryview(body)) if len(body) < 0.9 * size else body)
     return Part(targets, sum(len(commands) for _, commands in runs), size, compact, plain)
 
 

@@ -211,6 +211,13 @@ class History:
             and not (self._top and self._top.order > reset.order)
         )
 
+    def outran_renewal(self, own: Write) -> bool:
+        """Whether the copy expired inside the batch in flight, between a deadline and its renewal."""
+        if own.name != b"@expired":
+            return False
+        deadlines = [at for write in self.in_flight if (at := deadline_of(write.command)) is not None]
+        return bool(deadlines) and min(deadlines) <= int(own.command[2]) < deadlines[-1]
+
     def skip(self, write: Write) -> None:
         self.astray, self.in_step = True, False
         if brings_element(write):

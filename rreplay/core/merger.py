@@ -463,3 +463,4 @@ class Merger:
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
             history.ran.append(write)
+            history.lacking = history.lacking or history.outran_renewal(write)

@@ -6,11 +6,12 @@ from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple
 
-from rreplay.core.effects import OWN_PREFIX, READS_OTHER_KEYS, SWEEPS
+from rreplay.core.effects import EFFECTS, OWN_PREFIX, READS_OTHER_KEYS, SWEEPS
 from rreplay.core.frames import ALL_SLOTS, Command, Frame, Origin, Run, SlotRanges, site_of, unpack_part
 from rreplay.core.routing import KeyRules
 from rreplay.core.slots import shared_slots, slot_mask, slot_of, slots_of
 from rreplay.core.writes import Stamp, Write
+from rreplay.errors import UserError
 
 _CACHE_BYTES = 2 * 1024 * 1024  # of packed commands; as objects they take about five times that
 _name, _key = itemgetter(0), itemgetter(1)
@@ -41,6 +42,13 @@ class Selection(NamedTuple):
 NOTHING = Selection([], [])
 
 
+def _is_readable(commands: list[Command]) -> bool:
+    try:
+        return min(map(len, commands), default=2) >= 2 and set(map(_name, commands)) <= EFFECTS.keys()
+    except TypeError:
+        return False
+
+
 class Opener:
     """Unpacks frames once for all the workers of an agent. What it returns must not be changed."""
 
@@ -56,6 +64,10 @@ class Opener:
         own = site_of(frame.origin) == self.site
         parts = [p for p in frame.parts if own or p.targets is None or self.site in p.targets]
         runs = [run for part in parts for run in unpack_part(part)]
+        if not all(_is_readable(commands) for _, commands in runs):
+            raise UserError(
+                f"frame {frame.seq} of {frame.origin} has commands unknown to this agent; upgrade it"
+            )
         slots: list[list[int]] = []
         size = sum(part.size for part in parts) + 100
         self._opened[frame.origin, frame.seq] = size, runs, slots

@@ -4,6 +4,7 @@
 -- Users' keys and values only ever arrive as arguments.
 local own, previous, may_create, nonce, seal, body = unpack(ARGV)
 local call, try = redis.call, redis.pcall
+local type, unpack = type, unpack -- locals are faster, and these run for every command
 
 local last = call('hget', own, 'end')
 if last ~= previous and (last or may_create == '') then
@@ -66,11 +67,6 @@ local function each_chunk(name, key, items, first)
     if failed(result) then break end
   end
   return result
-end
-
-local function run(command)
-  if #command > MOST_ARGUMENTS then return each_chunk(command[1], command[2], command, 3) end
-  return try(unpack(command))
 end
 
 local function digest(value) return redis.sha1hex(cmsgpack.pack(value)) end
@@ -373,8 +369,10 @@ local function run_all()
         local ok
         ok, result = pcall(action, command)
         if not ok and not failed(result) then result = {err = tostring(result)} end
+      elseif #command > MOST_ARGUMENTS then
+        result = each_chunk(command[1], command[2], command, 3)
       else
-        result = run(command)
+        result = try(unpack(command))
       end
       if type(result) == 'table' and result.err and (no_database or not needless(command)) then
         fail(command, result.err)
