@@ -65,6 +65,7 @@ class Term:
         self._reported: Report | None = None
         self._news = True
         self._checkpointed = 0
+        self._owes_failures = False  # the next batch records them; until then a report would claim too much
 
     def wake(self) -> None:
         self._wake.set()
@@ -222,6 +223,7 @@ class Term:
             return False
         self._enter_sealed()
         merger.finish(batch, reply)
+        self._owes_failures = bool(reply.failures)
         self._context.counts["commands_applied"] += sum(len(commands) for _, commands in batch.frames)
         if self.refusal:
             log.info("Redis at %s takes writes again", self.master.node)
@@ -274,7 +276,7 @@ class Term:
         return self._can_plan
 
     def publish(self) -> None:
-        if (report := self.report()) != self._reported:
+        if not self._owes_failures and (report := self.report()) != self._reported:
             self._reported = report
             self._context.mesh.publish(report)
 
