@@ -6,6 +6,7 @@ replaces it, so whoever runs a batch fences every other agent and every late cop
 
 import time
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgpack
@@ -13,9 +14,11 @@ import msgpack
 from rreplay import rdb
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.commands import KeySpec
+from rreplay.core.effects import READS_OTHER_KEYS
+from rreplay.core.frames import Command
 from rreplay.core.merger import Server
 from rreplay.core.seals import Seal, decode_seal, encode_seal
-from rreplay.core.slots import spelled
+from rreplay.core.slots import slots_of, spelled
 from rreplay.errors import UserError
 from rreplay.store import script
 from rreplay.store.connection import Connection, RedisError, info_fields, parse_info
@@ -71,6 +74,8 @@ class Shard:
     async def run(self, seal: Seal, batch: Batch) -> Reply:
         """If Redis refuses the batch, none of it has run."""
         runs, outside = batch.script(self.dialect, self.is_cluster)
+        if self.is_cluster:
+            runs = [(db, _within_slots(commands)) for db, commands in runs]
         if outside:
             for reply in await self.connection.pipeline([tuple(command) for command in outside]):
                 if isinstance(reply, RedisError) and reply.code != "ERR":
@@ -136,6 +141,18 @@ class Shard:
             )
         except (RedisError, IndexError):
             return Server.databases
+
+
+def _within_slots(commands: list[Command]) -> list[Command]:
+    """A command across slots is never tried: on Valkey 9.1 it makes later calls of every script fail too."""
+    if READS_OTHER_KEYS.isdisjoint(map(itemgetter(0), commands)):
+        return commands
+    return [
+        [b"@refuse", c[1], b"its keys are in different slots"]
+        if c[0] in READS_OTHER_KEYS and len(set(slots_of([c[1], *c[2]]))) > 1
+        else c
+        for c in commands
+    ]
 
 
 def eviction_policy(info: dict[str, str]) -> str:
