@@ -12,7 +12,8 @@ from rreplay.lab import wait_until
 
 # Each increment leaves its own name beside it, so a total can be checked even where a reply was lost.
 _COUNT = "redis.call('hincrby', KEYS[1], 'total', 1) return redis.call('hset', KEYS[1], ARGV[1], 1)"
-_FAULTS = (redis.RedisError, redis.exceptions.RedisClusterException)
+UNKNOWN_NODE = AttributeError  # what redis-py raises when ASK names a master that has no slot yet
+_FAULTS = (redis.RedisError, redis.exceptions.RedisClusterException, UNKNOWN_NODE)
 
 
 class Counting(threading.Thread):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 import redis
-from cluster_kit import counting, holders
+from cluster_kit import UNKNOWN_NODE, counting, holders
 from redis.crc import key_slot
 
 from rreplay.core.slots import slot_tags
@@ -40,16 +40,24 @@ def keeping_lists(site, slots):
     idle = dict.fromkeys(keys_in(slots, f"idle:{site}", 500), b"kept")
     client.mset_nonatomic(idle)
 
+    def send(*command):
+        nonlocal client
+        while True:
+            try:
+                return client.execute_command(*command)
+            except UNKNOWN_NODE:  # the command was redirected, so it has not run
+                client = site.client()
+
     def write():
         for number in itertools.count():
             if stopping.wait(0.001):
                 return
             key = chance.choice(list(model))
             if chance.random() < 0.2:
-                client.delete(key)
+                send("DEL", key)
                 model[key] = []
             else:
-                client.rpush(key, number)
+                send("RPUSH", key, number)
                 model[key].append(b"%d" % number)
 
     with ThreadPoolExecutor() as pool:
