@@ -127,6 +127,7 @@ def test_sites_that_ran_alone_are_united_when_they_meet(lab):
     b.configure(peers={"a": {"addresses": [f"127.0.0.1:{a.agent.port}"]}})
     for site in group:
         site.agent.reload()
+    wait_syncs(b, "join")
     assert {key for _, key in group.wait_equal()} == {b"a", b"b", b"clash"}
     assert b.client().get("clash") == b"a"
     assert losers(b) == {("clash", "first-contact")}
