@@ -27,6 +27,7 @@ _REPORT_S = 0.05
 _RETRY_S = 0.2
 _CHECKPOINT_BYTES = 4096  # an idle shard's stream grows too, and the smallest backlog is 16 KB
 _SPILL_AFTER_US = 5_000_000
+_SPILL_WHILE_LINKED_AFTER_US = 20_000_000  # a site that is only behind needs the CPU to catch up
 _SPILL_COMMANDS = 3000
 _PASSING = ("OOM", "NOREPLICAS", "MISCONF", "BUSY", "LOADING", "CLUSTERDOWN", "NOPERM")
 
@@ -271,7 +272,9 @@ class Term:
         self.publish()
         merger.advance(self.stability.stable(mesh.reports(), mesh.sites(), merger.applied, merger.handled))
         # While a site is away, the window is indexed bit by bit, so that its return stalls nothing.
-        if merger.window.write_rows(self._context.clock.now(wall_us()) - _SPILL_AFTER_US, _SPILL_COMMANDS):
+        linked = self.stability.held_by is None or mesh.reachable(self.stability.held_by)
+        age_us = _SPILL_WHILE_LINKED_AFTER_US if linked else _SPILL_AFTER_US
+        if merger.window.write_rows(self._context.clock.now(wall_us()) - age_us, _SPILL_COMMANDS):
             self._news, self._report_at = True, now + _REPORT_S / 5
         return self._can_plan
 

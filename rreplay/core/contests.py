@@ -63,7 +63,7 @@ class Contests:
 
     def _add_in_flight(self, history: History, write: Write) -> None:
         history.add(write)
-        if write.order[2] < 0:
+        if write.order[2] <= -1:
             history.lacking = True  # the sweep may or may not have reached this key
         elif write.kind is not Kind.SIGNAL and write.name != b"@expired":
             history.in_flight.append(write)

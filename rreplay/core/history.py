@@ -59,6 +59,8 @@ class History:
         self._last: dict[Origin, Write] = {}
         self._last_change: dict[Origin, Write] = {}
         self._census: Write | None = None
+        self._family = ""
+        self._implied: Write | None = None
         self._notices: dict[Origin, Write] = {}
         self._lanes = Lanes()
 
@@ -107,6 +109,7 @@ class History:
             self.in_step, self.conformed = kept
 
     def add(self, write: Write, conflicts: list[Conflict] | None = None) -> None:
+        self._imply_delete(write)
         self.writes.append(write)
         self.content = None
         kind = write.kind
@@ -133,6 +136,24 @@ class History:
                 self._note_losers(write, conflicts)
             self._last_change[write.origin] = write
             self._rank(write)
+
+    def _imply_delete(self, write: Write) -> None:
+        """A write of another type, made after every other, proves that a queue was popped empty."""
+        before, family = self._family, write.effect.family
+        if write.kind in WHOLE or family not in ("", "opaque"):
+            self._family = family
+        emptied = before in ("list", "zset") and self._family not in ("", before)
+        implied = None
+        if emptied and all(map(write.covers, self._last_change.values())):
+            was_empty_here = self.in_step
+            deletion = write.stamp.write(write.order[2] - 0.5, [b"del", self.key])
+            self.add(deletion)
+            self._family, implied = family, deletion if was_empty_here else None
+        self._implied = implied
+
+    def with_implied(self, write: Write) -> list[Write]:
+        """What running the write that was just added amounts to."""
+        return [self._implied, write] if self._implied else [write]
 
     def _contend(self, write: Write, other: Write) -> None:
         later = max(write, other, self.contender or write, key=by_order)
@@ -197,7 +218,7 @@ class History:
             if command is None:
                 return None
             write = write._replace(command=command)
-        self.in_flight.append(write)
+        self.in_flight += self.with_implied(write)
         return defused(write.command, now_ms) if contended else write.command
 
     def _is_late(self, write: Write) -> bool:

@@ -34,7 +34,7 @@ FOLD_BYTES = 16 * 1024 * 1024
 
 _SPECIAL = NEED_HISTORY | READS_OTHER_KEYS
 _ORDER_ERRORS = re.compile(
-    rb"WRONGTYPE|NOGROUP|BUSYGROUP|not an integer|not a valid|overflow|NaN|no such key|out of range"
+    rb"WRONGTYPE|NOGROUP|BUSYGROUP|not an integer|not a valid|overflow|NaN|no such key|(?<!DB index is )out of range"
     rb"|key to exist|smaller than|key is missing"
 )
 """On a contended key these come from running in the wrong order, which the merge rule mends."""
@@ -462,5 +462,5 @@ class Merger:
                 if not _EXPIRED_HERE.search(error):
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
-            history.ran.append(write)
+            history.ran += history.with_implied(write)
             history.lacking = history.lacking or history.outran_renewal(write)

@@ -42,7 +42,8 @@ class Stability:
             if worker != self._own:
                 position = self._position_of(worker, newest, applied, handled)
                 for origin, seq in stable.items():
-                    if (reached := position.get(origin, 0)) < seq:
+                    # A worker's later frames cover its own, however old its last usable report is.
+                    if origin != newest.origin and (reached := position.get(origin, 0)) < seq:
                         stable[origin], self.held_by = reached, worker[0]
         every_slot = int.from_bytes(slot_mask(ALL_SLOTS))
         for site, slots in owned.items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rreplay.core.effects import EFFECTS, Effect, Kind
 from rreplay.core.frames import Command, Frame, Origin, Position
 
-Order = tuple[int, Origin, int]
+Order = tuple[int, Origin, float]
 """Timestamp, origin and place in the frame. Every site sorts writes by it."""
 
 Key = tuple[int, bytes]
@@ -23,7 +23,7 @@ class Stamp(NamedTuple):
     def of(cls, frame: Frame) -> "Stamp":
         return cls(frame.timestamp, frame.origin, frame.seq, frame.seen)
 
-    def write(self, index: int, command: Command) -> "Write":
+    def write(self, index: float, command: Command) -> "Write":
         timestamp, origin, seq, seen = self
         effect = EFFECTS[command[0]]
         return Write((timestamp, origin, index), origin, seq, seen, command, effect.kind, effect)

@@ -75,6 +75,10 @@ def queues_lose_nothing(world):
     unique = style == "zset" or choose.random() < 0.8
     pop_rate, pushed, delivered = choose.choice([0.2, 0.5, 0.7]), Counter(), {s: Counter() for s in consumers}
     taken = []
+    if style == "zset" and choose.random() < 0.5:  # the key has just been a list
+        consumers[0].client("RPUSH", "jobs", "old")
+        consumers[0].client("LPOP", "jobs")
+        world.settle(pause_us=100, until_stable=False)
     if style != "zset" and choose.random() < 0.3:
         pushed.update(
             backlog := [b"old %d" % (n if unique else n % 3) for n in range(choose.choice([200, 3000]))]

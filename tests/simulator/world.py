@@ -74,7 +74,7 @@ class World:
             self.step(write, 0)
         self.settle()
 
-    def settle(self, pause_us=20_000):
+    def settle(self, pause_us=20_000, until_stable=True):
         for round_number in range(400):
             self.now_us += pause_us if round_number < 30 else 10 * pause_us
             before = [sum(map(len, site.rings.values())) for site in self.sites]
@@ -84,9 +84,12 @@ class World:
                     site.step()
                 while not site.idle:
                     site.step()
-                site.report()
+                if until_stable:
+                    site.report()
             for source, target in self.links:
                 self.carry(source, target)
+            if not until_stable and round_number > len(self.sites):
+                return
             if before == [sum(map(len, site.rings.values())) for site in self.sites] and all(
                 map(_quiet, self.sites)
             ):
