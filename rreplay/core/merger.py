@@ -5,55 +5,32 @@ stream through its echo; pass the frames that it sealed to `enter_local`; `finis
 refuses a batch, bare seals and `enter_local` may go on, and the same batch is sent again.
 """
 
-import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from operator import itemgetter
 
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.clock import HybridClock
-from rreplay.core.coalesce import Fold, by_key, can_fold, repeats_much
+from rreplay.core.coalesce import Fold, can_fold, repeats_much
 from rreplay.core.contests import Contests
-from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind
 from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
 from rreplay.core.guards import Guard, guards_for
 from rreplay.core.history import History
 from rreplay.core.inbox import in_order
+from rreplay.core.ledger import Ledger, Server
 from rreplay.core.rewind import Half
-from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
+from rreplay.core.selection import Selection, Selector
 from rreplay.core.steps import Moment
 from rreplay.core.sweeping import Walk
 from rreplay.core.window import Frames, Rows, Window
-from rreplay.core.writes import Conflict, Key, Stamp, Write
+from rreplay.core.writes import Key
 
 BATCH_COMMANDS = 2000
 BATCH_BYTES = 1024 * 1024
 FOLD_COMMANDS = 40_000  # about 40 ms of Redis's time
 FOLD_BYTES = 16 * 1024 * 1024
 
-_SPECIAL = NEED_HISTORY | READS_OTHER_KEYS
-_ORDER_ERRORS = re.compile(
-    rb"WRONGTYPE|NOGROUP|BUSYGROUP|not an integer|not a valid|overflow|NaN|no such key|(?<!DB index is )out of range"
-    rb"|key to exist|smaller than|key is missing"
-)
-"""On a contended key these come from running in the wrong order, which the merge rule mends."""
-_EXPIRED_HERE = re.compile(rb"key is missing|has expired here")
 
-_name, _key = itemgetter(0), itemgetter(1)
-
-
-@dataclass
-class Server:
-    databases: int = 16
-    eviction: str = "noeviction"  # the policy in force: none without a memory limit
-
-    def lacks(self, db: int) -> bool:
-        """Redis tells of other missing databases itself, but a Cluster may be sent a whole one."""
-        return db > 0 and self.databases == 1
-
-
-class Merger:
+class Merger(Ledger):
     def __init__(
         self,
         origin: Origin,
@@ -64,32 +41,23 @@ class Merger:
         clock: HybridClock,
         server: Server,
     ) -> None:
+        super().__init__(floor, frames, selector, rows, server)
         self.origin = origin
-        self.applied: Position = dict(floor)
         self.stable: Position = dict(floor)
-        self.window = Window(floor, frames, selector, rows)
-        self.contests = Contests(self.window)
-        self.conflicts: list[Conflict] = []
         self.blocked: dict[Origin, str] = {}
         self.paused = False  # no remote frame is taken
         self.holds: Callable[[Origin], bool] = lambda _: False  # nor any of these origins'
         self.limit: Position | None = None  # no other site's frame beyond this is taken
         self.halves: list[Half] = []  # frames of which a failover kept the start
-        self.homeless: Counter[tuple[str, int]] = Counter()  # writes by site, to databases that are not here
         self.folds = True  # false where every write must be named in `Batch.causes`
-        self.server = server
         self._rows = rows
-        self._frames, self.selector, self._clock = frames, selector, clock
+        self._frames, self._clock = frames, clock
         self._shard = shard_of(origin)
         self._staged: list[tuple[Frame, Selection]] = []
         self._guards: dict[Key, Guard] = {}
         self._probes: dict[Key, bytes] = {}
-        self._in_flight: list[Frame] = []
-        self._derived: list[tuple[int, bytes, list[bytes]]] = []
-        self._walks: deque[Walk] = deque()
         self._failures: list[tuple[int, Command]] = []
         self._is_behind, self._staged_bytes = False, 0
-        self._now_ms = 0
 
     @property
     def handled(self) -> Position:
@@ -235,12 +203,6 @@ class Merger:
     def _is_held(self, wall_us: int) -> bool:
         return self.paused or bool(self._walks) or self.contests.is_crowded(wall_us)
 
-    def _history(self, db: int, key: bytes) -> History:
-        self.contests.load(db, (key,), self.applied)
-        history = self.contests.histories[db][key]
-        self.contests.touch(history)
-        return history
-
     def _mismatch(self, history: History, exists: bool) -> None:
         if history.contender or history.lacking or not history.in_step or history.failures:
             history.must_check = True  # too early to tell
@@ -303,70 +265,6 @@ class Merger:
             self.window.enter(frame)
             batch.advanced[frame.origin] = frame.seq
 
-    def _finish_begun(self, frame: Frame, selection: Selection, ran: Counter[Key], batch: Batch) -> Selection:
-        """Runs the rest on the keys that have part of the frame, and returns what concerns the others."""
-        begun = set(ran)
-        runs = [(db, [c for c in commands if (db, c[1]) in begun]) for db, commands in selection.runs]
-        self._enter(frame, Selection(runs, []), None)
-        for db, commands in runs:
-            for command in commands:
-                ran[db, command[1]] -= 1
-                if ran[db, command[1]] < 0:
-                    batch.frames.add(db, command)
-                if history := self.contests.get(db, command[1]):
-                    history.unsure = True
-        runs = [(db, [c for c in commands if (db, c[1]) not in begun]) for db, commands in selection.runs]
-        return Selection(runs, selection.sweeps)
-
-    def _refuse_database(self, frame: Frame, db: int, commands: list[Command]) -> None:
-        stamp, error = Stamp.of(frame), b"this Redis has only database 0"
-        writes = [stamp.write(index, command) for index, command in enumerate(commands)]
-        refused = [
-            Conflict(db, w.command[1], "refused", w, None, error) for w in writes if w.kind is not Kind.SIGNAL
-        ]
-        self.conflicts += refused
-        self.homeless[site_of(frame.origin), db] += len(refused)
-
-    def _if_needed(self, frame: Frame) -> Selection | None:
-        """A frame that has run is opened only if it may concern a contended key."""
-        plain = all(part.plain for part in frame.parts)
-        quiet = not (self.contests or self.window.sweeps or self._derived or self.window.unseen_by(frame))
-        selection = NOTHING if plain and quiet else self.selector.select(frame)
-        return selection if selection.runs or selection.sweeps else None
-
-    def _enter_ran(self, frame: Frame) -> None:
-        if selection := self._if_needed(frame):
-            self._sweep_histories(selection.sweeps, ran=True)
-            swaps = [sweep for sweep in selection.sweeps if sweep.name == b"@fetch"]
-            self._walks += [Walk(swap, self.server.databases, self.window.floor) for swap in swaps]
-            self._enter(frame, selection, None)
-            for db, commands in selection.runs if self._derived else ():
-                self._spoil_derived(db, set(map(_key, commands)))
-        self.window.enter(frame)
-        self.applied[frame.origin] = frame.seq
-
-    def _spoil_derived(self, db: int, changed: set[bytes]) -> None:
-        """A local write got in before the batch, so what the batch made from that key is wrong."""
-        for other_db, key, sources in self._derived:
-            if other_db == db and not changed.isdisjoint(sources):
-                self._history(db, key).lacking = True
-                changed.add(key)
-
-    def _sweep_histories(self, sweeps: list[Sweep], ran: bool) -> None:
-        for sweep in sweeps:
-            for db, commands in (run for f in self._in_flight if ran for run in self.selector.select(f).runs):
-                if sweep.has_database(db):
-                    keys = {key for key in map(_key, commands) if not key.startswith(OWN_PREFIX)}
-                    self.contests.load(db, keys, self.applied)
-                    self._spoil_derived(db, {source for _, _, sources in self._derived for source in sources})
-            for db, histories in self.contests.histories.items():
-                for key, history in histories.items():
-                    if write := sweep.write(db, key):
-                        history.add(write, self.conflicts)
-                        history.ran += [write] if ran else []
-                        self.contests.touch(history)
-            self.window.sweeps.append(sweep)
-
     def _walk(self, batch: Batch) -> None:
         walk = self._walks[0]
         db, keys = walk.step(batch)
@@ -385,82 +283,3 @@ class Merger:
             batch.causes.append((stamp, db, deletes))
         if walk.finished and not batch.probes:
             self._walks.popleft()
-
-    def _enter(self, frame: Frame, selection: Selection, batch: Batch | None) -> None:
-        """Record a frame's writes on contended keys. With a batch, also add what should run."""
-        unseen = self.window.unseen_by(frame)
-        for db, commands in selection.runs:
-            if self.server.lacks(db):
-                if batch is not None:
-                    self._refuse_database(frame, db, commands)
-                continue
-            names = set(map(_name, commands))
-            if b"@evicted" in names and batch is not None and not self.server.eviction.startswith("allkeys"):
-                commands = self._without_evictions(commands)
-            contended = self.window.contended(unseen, db, commands) if unseen else set()
-            contended |= self.window.swept(frame, db, commands)
-            if histories := self.contests.histories.get(db):
-                contended |= histories.keys() & map(_key, commands)
-            if not names.isdisjoint(_SPECIAL):
-                contended |= self._special_keys(db, commands, contended, batch is None)
-            if contended:
-                self.contests.load(db, contended, self.applied)
-                commands = self._enter_contended(Stamp.of(frame), db, commands, contended, batch is None)
-            if batch is not None and commands:
-                batch.frames.extend_run(db, commands)
-                batch.causes.append((frame, db, commands))
-                if not names.isdisjoint(READS_OTHER_KEYS):
-                    self._derived += [(db, c[1], c[2]) for c in commands if c[0] in READS_OTHER_KEYS]
-
-    def _without_evictions(self, commands: list[Command]) -> list[Command]:
-        """A volatile policy could evict only keys with a deadline, which is what an expiry takes."""
-        if self.server.eviction.startswith("volatile"):
-            return [[b"@evicted", c[1], b"volatile"] if c[0] == b"@evicted" else c for c in commands]
-        return [[b"@failed", c[1]] if c[0] == b"@evicted" else c for c in commands]
-
-    def _special_keys(self, db: int, commands: list[Command], contended: set[bytes], ran: bool) -> set[bytes]:
-        keys: set[bytes] = set()
-        for command in commands:
-            name, key = command[:2]
-            if name in READS_OTHER_KEYS:
-                if any(s in contended or s in keys or self.contests.get(db, s) for s in command[2]):
-                    keys.add(key)
-            elif name in NEED_HISTORY and name != (b"@fetch" if ran else b"@failed"):
-                keys.add(key)
-        return keys
-
-    def _enter_contended(
-        self, stamp: Stamp, db: int, commands: list[Command], keys: set[bytes], ran: bool
-    ) -> list[Command]:
-        histories = self.contests.histories[db]
-        result: list[Command | None] = [None if command[1] in keys else command for command in commands]
-        for key, placed in by_key(enumerate(commands), keys).items():
-            history = histories[key]
-            self.contests.touch(history)
-            for index, command in placed:
-                write = stamp.write(index, command)
-                history.add(write, self.conflicts)
-                sources = command[2] if command[0] in READS_OTHER_KEYS else ()
-                doubtful = any(source in histories for source in sources)
-                if ran:
-                    self._record_own(history, write, doubtful)
-                    continue
-                if write.kind is Kind.CENSUS or command[0] == b"@want":
-                    self.contests.unanswered.setdefault((db, key), dict(self.applied))
-                if not doubtful:
-                    result[index] = history.admit(write, self._now_ms)
-        return [command for command in result if command]
-
-    def _record_own(self, history: History, write: Write, doubtful: bool) -> None:
-        history.owes_snapshot = history.owes_snapshot or doubtful
-        if write.name == b"@failed":
-            name, error = write.command[2:]
-            if not (history.contender and name != b"@derive" and _ORDER_ERRORS.search(error)):
-                history.lacking = True
-                history.failures += 1
-                refused = next((w for w in reversed(history.in_flight) if w.name == name), write)
-                if not _EXPIRED_HERE.search(error):
-                    self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
-        elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
-            history.ran += history.with_implied(write)
-            history.lacking = history.lacking or history.outran_renewal(write)

@@ -18,7 +18,8 @@ from rreplay.core.batch import Batch, Reply
 from rreplay.core.capture import Capture, judge_by_events
 from rreplay.core.clock import HybridClock
 from rreplay.core.frames import ALL_SLOTS
-from rreplay.core.merger import Merger, Server
+from rreplay.core.ledger import Server
+from rreplay.core.merger import Merger
 from rreplay.core.reports import Report
 from rreplay.core.routing import KeyRules
 from rreplay.core.seals import Checkpoint, Seal, Verdict
