@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks.rows import ROWS
 
 _LEFT, _UNIT, _ROW = 120, 300, 22
+_CAPTION = "Rate as a share of Redis's own replication (grey line). Red marks the target."
 
 
 def chart(rows: dict[str, dict[str, dict[str, float]]]) -> str:
@@ -23,7 +24,7 @@ def chart(rows: dict[str, dict[str, dict[str, float]]]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif"'
         ' font-size="12">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        '<text x="8" y="16">Rate as a share of Redis\'s own replication (grey line). Red marks the target.</text>',
+        f'<text x="8" y="16">{_CAPTION}</text>',
         f'<path d="M{_LEFT + _UNIT} {_ROW + 2}V{height - 8}" stroke="grey"/>',
     ]
     for number, (name, ratio, target) in enumerate(bars):

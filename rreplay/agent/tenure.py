@@ -22,7 +22,8 @@ from rreplay.core.batch import Batch
 from rreplay.core.capture import Capture
 from rreplay.core.frames import site_of
 from rreplay.core.holdings import Holding
-from rreplay.core.merger import Merger, Server
+from rreplay.core.ledger import Server
+from rreplay.core.merger import Merger
 from rreplay.core.seals import Seal, decode_seal, encode_seal
 from rreplay.core.selection import Selector
 from rreplay.store.connection import Connection

@@ -16,7 +16,7 @@ from rreplay.core.batch import Batch, Reply
 from rreplay.core.commands import KeySpec
 from rreplay.core.effects import READS_OTHER_KEYS
 from rreplay.core.frames import Command
-from rreplay.core.merger import Server
+from rreplay.core.ledger import Server
 from rreplay.core.seals import Seal, decode_seal, encode_seal
 from rreplay.core.slots import slots_of, spelled
 from rreplay.errors import UserError
