@@ -7,10 +7,16 @@ from rreplay.core.seals import Verdict
 from rreplay.store.connection import Connection
 from rreplay.store.events import Listener, enable_events
 
+_NO_FIELD_DEADLINES = "-"
+
 
 def _totals(info: dict[str, str]) -> str:
-    expired = sum(int(info.get(name, 0)) for name in ("expired_keys", "expired_subkeys", "expired_fields"))
-    return f"{info['run_id']} {expired} {info['evicted_keys']}"
+    fields = info.get("expired_subkeys") or info.get("expired_fields") or _NO_FIELD_DEADLINES
+    return f"{info['run_id']} {info['expired_keys']} {info['evicted_keys']} {fields}"
+
+
+def _alike(stretch: Stretch, of_keys: Verdict, of_fields: Verdict) -> bytes:
+    return bytes(of_keys if db >= 0 else of_fields for db, _ in stretch.lone_deletes())
 
 
 class Judge:
@@ -31,7 +37,7 @@ class Judge:
     async def verdicts(self, stretch: Stretch, heard: bool) -> bytes:
         events = await self._listener.until(stretch.seal.nonce) if heard else None
         if events is None:
-            verdicts = bytes([await self._blind_verdict()]) * stretch.unjudged
+            verdicts = _alike(stretch, *await self._blind_verdicts())
         elif events:
             events -= Counter((db, key, Verdict.EXPIRED) for db, key in stretch.expired_in_echo)
             verdicts = judge_by_events(stretch.lone_deletes(), events)
@@ -47,15 +53,22 @@ class Judge:
         """Without asking Redis, which may be gone."""
         events = self._listener.unclaimed()
         if events is None:
-            return bytes([Verdict.UNSURE]) * stretch.unjudged
+            never = self._totals_now.endswith(_NO_FIELD_DEADLINES)
+            return _alike(stretch, Verdict.UNSURE, Verdict.DELETED if never else Verdict.UNSURE)
         return self._shipped(judge_by_events(stretch.lone_deletes(), events))
 
     def close(self) -> None:
         self._listener.connection.close()
 
-    async def _blind_verdict(self) -> Verdict:
-        run, expired, evicted = _totals(await self._connection.info("server", "stats")).split()
-        run_before, expired_before, evicted_before = self.totals_before.split() or ("", "", "")
+    async def _blind_verdicts(self) -> tuple[Verdict, Verdict]:
+        """For keys, and for fields."""
+        run, expired, evicted, fields = _totals(await self._connection.info("server", "stats")).split()
+        run_before, expired_before, evicted_before, fields_before = self.totals_before.split() or [""] * 4
+        no_field_expired = fields == _NO_FIELD_DEADLINES or (run, fields) == (run_before, fields_before)
+        of_fields = Verdict.DELETED if no_field_expired else Verdict.UNSURE
         if evicted != (evicted_before if run == run_before else "0"):
-            return Verdict.EVICTED
-        return Verdict.DELETED if (run, expired) == (run_before, expired_before) else Verdict.UNSURE
+            return Verdict.EVICTED, of_fields
+        return Verdict.DELETED if (run, expired) == (
+            run_before,
+            expired_before,
+        ) else Verdict.UNSURE, of_fields

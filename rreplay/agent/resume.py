@@ -25,6 +25,7 @@ RULES_FACT = "rules"
 
 _PATIENCE_S = 1.0
 _POLL_S = 0.02
+_EXEC_BYTES = 14  # a frame starts with the EXEC of the batch before it, and every write is longer
 
 
 class Start(NamedTuple):
@@ -147,7 +148,7 @@ async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Po
     node, halves = shard.connection.node, []
     for origin, seq in kept.items():
         frame = context.backlog.get(origin, seq + 1)
-        if frame and frame.start_offset < end:
+        if frame and frame.start_offset + _EXEC_BYTES < end:
             if (half := await _measure(context, shard, frame, end)) is None:
                 return None
             halves.append(half)
