@@ -2,17 +2,19 @@
 
 import argparse
 import json
+import re
 import secrets
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from rreplay.lab import Lab
 from tests.soak.faults import FAULTS
 from tests.soak.runner import Soak
 
-_SHOWN = 20
+_SHOWN_OF_A_KIND = 4
 
 parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
 parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
@@ -29,7 +31,12 @@ directory = Path(tempfile.mkdtemp(prefix="rreplay-soak-"))
 print(f"seed {options.seed}; logs, rings and history stay in {directory} unless the run passes", flush=True)
 with Lab(directory) as lab:
     result = Soak(lab, options.seed, kinds, options.rate, without=options.without).run(options.seconds)
-print(*result.findings[:_SHOWN], json.dumps(vars(result) | {"findings": len(result.findings)}), sep="\n")
+kinds_found = Counter()
+for finding in result.findings:
+    kinds_found[kind := re.sub(r"(?s)(: [a-z -]*).*", r"\1", finding)] += 1
+    if kinds_found[kind] <= _SHOWN_OF_A_KIND:
+        print(finding)
+print(json.dumps(vars(result) | {"findings": kinds_found}))
 if result.findings:
     sys.exit(1)
 shutil.rmtree(directory)

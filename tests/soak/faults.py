@@ -3,12 +3,12 @@
 import resource
 import time
 
-import redis
 from redis.crc import key_slot
 
 from rreplay.backlog import BacklogReader
 from rreplay.lab import wait_until
 from rreplay.lab.host import LOOPBACK
+from rreplay.store.own_keys import MAIN_KEY
 from tests.soak.workloads import TAGS
 from tests.soak.world import LINKS, wait_replicated
 
@@ -192,13 +192,8 @@ def maxmemory(world, chance):
 def empty_restart(world, chance):
     yield [site := world.group["relay"]]
     site.redis.kill()
-    # Redis has no stream until a replica attaches, and writes without a history are a stated limit.
+    # Writes between an empty Redis's start and the agent's return have no history: a stated limit.
     with world.clients["relay"].turn:
         _hold(chance, 1)
         site.redis.start()
-        wait_until(
-            lambda: site.redis.admin.info("replication").get("slave0", {}).get("state") == "online",
-            90,
-            "an agent to attach",
-            ignore=(redis.ConnectionError,),
-        )
+        wait_until(lambda: site.redis.admin.hexists(MAIN_KEY, "seal"), 90, "an agent to return")
