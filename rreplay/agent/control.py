@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgpack
 import msgspec
 
 from rreplay.agent.control_socket import NAME, VERSION, short_path, unpacker
@@ -57,7 +58,7 @@ async def serve_control(data_dir: Path, commands: Mapping[str, Command]) -> None
 async def _converse(client: socket.socket, commands: Mapping[str, Command]) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=client)
     try:
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, TypeError, msgpack.UnpackException):
             async with asyncio.timeout(_REQUEST_TIMEOUT_S):
                 request = await _read_request(reader)
             async with asyncio.TaskGroup() as tasks:
