@@ -18,8 +18,9 @@ from rreplay.agent.term import Term
 from rreplay.backlog.index import KeyIndex
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.effects import EFFECTS, NO_KEY, Kind
-from rreplay.core.frames import Position, covers, unpack_part
+from rreplay.core.frames import Position, SlotRanges, covers, unpack_part
 from rreplay.core.reports import Report
+from rreplay.core.slots import shared_slots, without
 from rreplay.core.writes import Key
 from rreplay.link import Mesh
 from rreplay.link.calls import CallError
@@ -31,6 +32,7 @@ from rreplay.repair.scope import Listed, Scope
 from rreplay.repair.standing import MEMBERS
 from rreplay.store.connection import RedisError
 from rreplay.store.shard import key_counts
+from rreplay.store.topology import own_layout
 
 POLL_S = 0.02
 _CATCH_UP_S = 10.0
@@ -109,6 +111,14 @@ def scope_of(request: Any) -> Scope:
     return msgspec.convert(request["scope"], Scope)
 
 
+async def _require_slots(term: Term, slots: SlotRanges) -> None:
+    """The keys of a slot that has begun to move may be in no shard's image."""
+    if term.tail.shard.is_cluster:
+        settled = (await own_layout(term.tail.shard.connection)).settled
+        if without(slots, shared_slots(settled, term.master.slots)):
+            raise ConnectionError("its slots are moving")
+
+
 class Images:
     def __init__(self, context: Context, terms: Mapping[str, Term], index: KeyIndex) -> None:
         self._context, self._terms, self._index = context, terms, index
@@ -154,7 +164,7 @@ class Images:
 
     async def _open(self, site: str, request: Any) -> AsyncGenerator[Header, None]:
         shard, purpose = request["shard"], request["purpose"]
-        reader = site, f"{purpose} {shard}"
+        reader, slots = (site, f"{purpose} {shard}"), msgspec.convert(request["slots"], SlotRanges)
         for name in [name for name, held in self._held.items() if held.reader == reader]:
             self._held.pop(name).close()
         # A site that waits for first contact may be looked at, but not copied.
@@ -165,13 +175,13 @@ class Images:
                     await asyncio.sleep(POLL_S)
         try:
             async with self._forking:
-                image, header = await self._take_placed(term, request["copies"])
+                image, header = await self._take_placed(term, request["copies"], slots)
         except (OSError, RedisError) as error:
             raise CallError(f"site {self._context.config.site} cannot take an image: {error!r}") from None
         self._held[header.id] = Held(image, reader)
         yield header
 
-    async def _take_placed(self, term: Term, copies: bool) -> tuple[Image, Header]:
+    async def _take_placed(self, term: Term, copies: bool, slots: SlotRanges) -> tuple[Image, Header]:
         capture, context, flushes, phase = term.tail.capture, self._context, term.flushes, term.phase
         marks: deque[_Mark] = deque(maxlen=_MARKS)
         forks: list[int] = []
@@ -188,6 +198,7 @@ class Images:
             image = await Image.take(term.master.node, context.config.data_dir, forks.append)
             undo.callback(image.close)
             await term.submit()
+            await _require_slots(term, slots)
             before = [mark for mark in marks if mark.offset <= image.offset]
             if not before or flushes != term.flushes or (phase in MEMBERS) != (term.phase in MEMBERS):
                 raise ConnectionError("the shard changed while its image was taken")

@@ -11,8 +11,9 @@ _NO_FIELD_DEADLINES = "-"
 
 
 def _totals(info: dict[str, str]) -> str:
+    """They compare within one replication id only: a replica counts none of its master's expiries."""
     fields = info.get("expired_subkeys") or info.get("expired_fields") or _NO_FIELD_DEADLINES
-    return f"{info['run_id']} {info['expired_keys']} {info['evicted_keys']} {fields}"
+    return f"{info['master_replid']} {info['expired_keys']} {info['evicted_keys']} {fields}"
 
 
 def _alike(stretch: Stretch, of_keys: Verdict, of_fields: Verdict) -> bytes:
@@ -62,7 +63,7 @@ class Judge:
 
     async def _blind_verdicts(self) -> tuple[Verdict, Verdict]:
         """For keys, and for fields."""
-        run, expired, evicted, fields = _totals(await self._connection.info("server", "stats")).split()
+        run, expired, evicted, fields = _totals(await self._connection.info("replication", "stats")).split()
         run_before, expired_before, evicted_before, fields_before = self.totals_before.split() or [""] * 4
         no_field_expired = fields == _NO_FIELD_DEADLINES or (run, fields) == (run_before, fields_before)
         of_fields = Verdict.DELETED if no_field_expired else Verdict.UNSURE

@@ -46,7 +46,8 @@ class Source:
 
     @classmethod
     async def open(cls, mesh: Mesh, report: Report, scope: Scope, **request: Any) -> "Source":
-        header = msgspec.convert(await ask_one(mesh, report, "image.open", **request), Header)
+        reply = await ask_one(mesh, report, "image.open", slots=scope.slots, **request)
+        header = msgspec.convert(reply, Header)
         return cls(mesh, report, scope, header)
 
     def ask(self, name: str, **request: Any) -> aclosing[AsyncGenerator[Any, None]]:

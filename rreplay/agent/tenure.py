@@ -20,7 +20,7 @@ from rreplay.backlog.rows import DiskRows
 from rreplay.core import holdings, rewind, seals
 from rreplay.core.batch import Batch
 from rreplay.core.capture import Capture
-from rreplay.core.frames import site_of
+from rreplay.core.frames import Position, site_of
 from rreplay.core.holdings import Holding
 from rreplay.core.ledger import Server
 from rreplay.core.merger import Merger
@@ -33,6 +33,7 @@ from rreplay.store.shard import Shard, Stored, eviction_policy
 from rreplay.store.topology import Master, Seat
 
 _SAVE_S = 1.0
+_FRAME_PATIENCE_S = 15.0
 _BUSY_S = 0.01
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class Tenure:
     ) -> None:
         self._context, self._seat, self._shard = context, seat, shard
         self._saved, self._resharding, self._leases = saved, resharding, leases
-        self._wake = asyncio.Event()
+        self._wake, self._rested_at = asyncio.Event(), time.monotonic()
 
     async def attach(
         self, name: str, stored: Stored | None, seal: Seal | None, info: dict[str, str], all_framed: bool
@@ -171,6 +172,33 @@ class Tenure:
         shard.take(stored)
         return holding
 
+    async def _rest(self) -> None:
+        """A long window must cost neither the lease nor the links."""
+        if time.monotonic() - self._rested_at > _BUSY_S:
+            await self._tail.keep_lease()
+            await asyncio.sleep(0)
+            self._rested_at = time.monotonic()
+
+    async def _await_window(self, holding: Holding, applied: Position) -> bool:
+        """Until other agents have replaced the window's missing and damaged frames. False if none did."""
+        backlog, tail = self._context.backlog, self._tail
+        for origin, last in applied.items():
+            for seq in range(max(holding.floor.get(origin, 0) + 1, backlog.first(origin)), last + 1):
+                give_up = time.monotonic() + _FRAME_PATIENCE_S * (tail.start.history == "unbroken")
+                while seq >= backlog.first(origin) and not backlog.get(origin, seq):
+                    if time.monotonic() >= give_up:
+                        log.warning(
+                            "no reachable agent has frame %d of %r; run `rreplay verify`", seq, origin
+                        )
+                        return False
+                    tail.check()
+                    if tail.needs_seal:
+                        await tail.seal(Batch(), holding.slots, applied, holding.floor)
+                    await asyncio.sleep(_BUSY_S)
+                    await self._rest()
+                await self._rest()
+        return True
+
     async def _open_term(self, holding: Holding, rows: DiskRows) -> Term:
         context, shard, tail, capture = self._context, self._shard, self._tail, self._tail.capture
         applied = holding.applied | {capture.framed.origin: capture.framed.seq}
@@ -181,13 +209,11 @@ class Tenure:
         selector = Selector(context.opener, context.rules, holding.slots)
         merger = Merger(tail.origin, holding.floor, context.backlog, selector, rows, context.clock, server)
         merger.limit, merger.halves = self._resharding.limit, rewind.halves_of(tail.facts)
-        rested_at = time.monotonic()
-        for _ in merger.rebuilding(applied, wall_us()):
-            # A long window must cost neither the lease nor the links.
-            if time.monotonic() - rested_at > _BUSY_S:
-                await tail.keep_lease()
-                await asyncio.sleep(0)
-                rested_at = time.monotonic()
+        if await self._await_window(holding, applied):
+            for _ in merger.rebuilding(applied, wall_us()):
+                await self._rest()
+        else:
+            merger.jump(applied)  # a history with holes would mend keys to wrong values
         merger.enter_local(
             [frame for frame in tail.take_frames() if frame.seq > applied.get(frame.origin, 0)]
         )

@@ -285,7 +285,7 @@ class Term:
 
     async def _tick(self) -> None:
         tail, shard = self.tail, self.tail.shard
-        info = await shard.connection.info("server", "stats", "memory")
+        info = await shard.connection.info("replication", "stats", "memory")
         self.merger.server.eviction = eviction_policy(info)
         await tail.judge.tick(info)
         self._context.counts.update(self.merger.contests.counts)

@@ -1,7 +1,9 @@
 """Looks after one shard: waits for its master and its lease, and starts over after any fault."""
 
 import asyncio
+import errno
 import logging
+import sqlite3
 from contextlib import closing, suppress
 
 from rreplay.agent.context import Context
@@ -26,6 +28,7 @@ _RETRY_S = 0.1
 _DRAIN_S = 0.05
 _FAREWELL_S = 0.5
 _COURTESY_S = 2.0
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +97,7 @@ class Worker:
                 raise _Called
         except* _Called:
             self.state = "connecting"
-        except* (OSError, RedisError, LeaseLost) as errors:
+        except* (OSError, RedisError, LeaseLost, sqlite3.OperationalError) as errors:
             self.state = "connecting"
             self._note(errors)
             await asyncio.sleep(_RETRY_S)
@@ -107,7 +110,9 @@ class Worker:
                 f"Redis at {self.master.node} denies a command ({error}); grant what `rreplay acl` prints"
             )
         if (problem := str(error) or "timed out") != self.problem:
-            log.warning("waiting for Redis at %s: %s", self.master.node, problem)
+            on_disk = isinstance(error, sqlite3.Error) or getattr(error, "errno", None) in _DISK_FULL
+            cause = self._context.config.data_dir if on_disk else f"Redis at {self.master.node}"
+            log.warning("waiting for %s: %s", cause, problem)
             self.problem = problem
 
     async def _serve(self) -> None:

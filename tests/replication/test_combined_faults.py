@@ -1,0 +1,79 @@
+"""The smallest forms of what the soak has found."""
+
+import pytest
+
+from rreplay.backlog import BacklogReader
+from rreplay.core.frames import unpack_part
+from rreplay.lab import wait_until
+
+
+def stamped(site, *commands):
+    with site.client(single_connection_client=True) as client:
+        for command in commands:
+            client.execute_command(*command.split())
+        assert client.wait(1, 30_000) == 1
+
+
+def shipped(site, key):
+    """The sequence number and name of each command on the key in the site's own frames."""
+    reader = BacklogReader(site.agent.data_dir / "rings")
+    frames = [
+        e.frame for origin in reader.origins() if origin.startswith(f"{site}/") for e in reader.scan(origin)
+    ]
+    runs = [(frame.seq, run) for frame in frames for part in frame.parts for _, run in unpack_part(part)]
+    return [(seq, command[0]) for seq, run in runs for command in run if command[1] == key]
+
+
+@pytest.mark.parametrize(("write", "delete"), [("SET k", "DEL k"), ("HSET k f", "HDEL k f")])
+def test_a_delete_made_while_no_agent_ran_and_other_keys_expired_beats_an_earlier_write(
+    new_pair, write, delete
+):
+    a, b = group = new_pair()
+    stamped(a, f"{write} old")
+    group.barrier()
+    group.cut(a, b)
+    stamped(b, f"{write} earlier")
+    a.agent.kill()
+    a.client().execute_command(*delete.split())
+    a.client().set("brief", 1, px=1)
+    wait_until(lambda: not a.client().exists("brief"))
+    a.agent.start()
+    group.heal()
+    assert group.wait_equal() == {}
+
+
+def test_a_renewal_that_arrives_with_its_expired_set_needs_no_snapshot(new_pair):
+    a, b = group = new_pair()
+    group.cut(a, b)
+    stamped(a, "SET session kept PX 900", "PEXPIRE session 3600000", "SET brief 1 PX 900")
+    wait_until(lambda: not a.client().exists("brief"))
+    group.heal()
+    assert group.wait_equal()[0, b"session"].value == b"kept"
+    assert b"@snap" not in {name for site in group for _, name in shipped(site, b"session")}
+
+
+def test_an_agent_that_starts_with_a_damaged_frame_in_its_window_loses_no_job(lab):
+    a, b, c = group = lab.sites("a", "b", "c")
+    stamped(a, "RPUSH jobs 1 2 3")
+    group.barrier()
+    group.isolate(c)  # so that nothing becomes stable
+    group.cut(a, b)
+    for site in (a, b):
+        stamped(site, "LPOP jobs")
+    group.heal(a, b)
+    before = group.wait_equal(sites=[a, b])[0, b"jobs"].value
+    stamped(a, "RPUSH jobs damaged")
+    stamped(a, "RPUSH jobs last")
+    group.wait_equal(sites=[a, b])
+    seq = [seq for seq, name in shipped(a, b"jobs") if name == b"RPUSH"][-2]
+    a.agent.stop()
+    [segment] = a.agent.data_dir.glob("rings/a%2F*/*.seg")
+    reader, data = BacklogReader(a.agent.data_dir / "rings"), bytearray(segment.read_bytes())
+    [origin] = [origin for origin in reader.origins() if origin.startswith("a/")]
+    data[reader.offset_after(origin, seq)] ^= 0xFF  # the file's header puts this near the frame's end
+    segment.write_bytes(data)
+    a.agent.start()
+    group.wait_equal(sites=[a, b])
+    group.heal()
+    assert group.wait_equal()[0, b"jobs"].value == [*before, b"damaged", b"last"]
+    assert "is damaged on disk" in a.agent.log()
