@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench server
+.PHONY: demo test lint bench soak server
 
 demo: server
 	"$(BIN)/rreplay" demo $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/installed
 
 bench: server
 	"$(BIN)/python" -m benchmarks $(ARGS)
+
+soak: server
+	"$(BIN)/python" -m tests.soak $(ARGS)
 
 server: .venv/installed
 	@sh scripts/ensure-server.sh "$(CURDIR)/.venv"
