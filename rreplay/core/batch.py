@@ -13,7 +13,7 @@ from rreplay.core.writes import Key, Stamp, Write
 
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
 _NOT_RUN = frozenset({b"@want", b"@failed", b"@astray", b"@census", b"@fetch"})
-_NOT_WRITES = _NOT_RUN | {b"@check"}
+_NOT_WRITES = _NOT_RUN | {b"@check", b"@drift"}
 
 
 class Section(list[Run]):

@@ -28,7 +28,7 @@ from rreplay.core.frames import (
     site_uuid,
     unpack_part,
 )
-from rreplay.core.imports import Imports
+from rreplay.core.imports import Imports, is_arrival
 from rreplay.core.routing import KeyRules, Targets
 from rreplay.core.seals import KEY_PREFIX, Checkpoint, Placing, Seal, Verdict
 from rreplay.core.slots import ranges_of, slot_mask, slots_of, united
@@ -391,6 +391,9 @@ def _judged(part: Part, verdicts: Iterator[int], time_ms: int) -> Part:
             elif table.is_of_fields(command):
                 by_client = next(verdicts) in (Verdict.DELETED, Verdict.LOCAL)
                 kept.append([b"hdel" if by_client else b"@hexpired", command[1], *command[3]])
+            elif is_arrival(command):
+                next(verdicts)
+                kept += [[b"@drift", *command[1:]]] if command[2] != b"0" else []
             elif form := forms.get(next(verdicts)):
                 kept.append([form[0], command[1], *form[1:]])
         runs.append((db, kept))

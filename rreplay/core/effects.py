@@ -103,6 +103,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"@check": Effect(Kind.SIGNAL),  # key fingerprint
     b"@failed": Effect(Kind.SIGNAL),  # key name error: a remote write that the origin refused
     b"@astray": Effect(Kind.SIGNAL),  # a guard failed at the origin, which must recall that after a restart
+    b"@drift": Effect(Kind.SIGNAL),  # key deadline: MIGRATE moved it a little later at the origin
     b"@publish": Effect(Kind.SIGNAL),  # NO_KEY command
     b"@flush": Effect(Kind.SIGNAL),  # NO_KEY scope: "db" or "all"
     b"@swap": Effect(Kind.SIGNAL),  # NO_KEY db db

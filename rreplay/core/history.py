@@ -37,6 +37,7 @@ class History:
         self.held_until_ms = 0
         self.doomed_after: Write | None = None
         self.failures = 0
+        self.gave_up_ms = 0  # on an answer to its request for a snapshot
         self.due_us = 0
         self.rested_us = 0
         self.waiting_since_us = 0

@@ -11,12 +11,11 @@ from rreplay.core.effects import OWN_PREFIX
 from rreplay.core.frames import Command, SlotRanges
 from rreplay.core.slots import slot_mask, slot_of, united
 
-_ARRIVED = b"arrived"
 _ENDED = (b"completed", b"failed", b"canceled")
 
 
-def arrival(key: bytes) -> Command:
-    return [table.UNJUDGED, key, _ARRIVED]
+def arrival(key: bytes, deadline: bytes = b"0") -> Command:
+    return [table.UNJUDGED, key, deadline]
 
 
 def is_arrival(command: Command) -> bool:
@@ -40,7 +39,7 @@ class Imports:
         name = command[0].lower()
         if name == b"restore-asking":
             self.has_arrivals = True
-            return [(db, arrival(command[1]))]
+            return [(db, arrival(command[1], command[2]))]
         if name == b"cluster":
             return self._announced([word.upper() for word in command[:4]], command)
         if name == b"function" and self.running and command[1].lower() == b"restore":

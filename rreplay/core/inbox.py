@@ -1,9 +1,10 @@
 """Picks the next remote frames: in timestamp order, and each after everything that it had seen."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from operator import attrgetter
 
-from rreplay.core.frames import Frame, Origin, Position
+from rreplay.core.frames import Frame, Origin, Position, shard_of
 from rreplay.core.window import Frames
 
 
@@ -45,3 +46,17 @@ def in_order(
         position[frame.origin] = frame.seq
         del heads[frame.origin]
         peek(frame.origin)
+
+
+def as_ran(frames: Frames, after: Position, until: Position, shard: str) -> Iterator[Frame]:
+    """Each of the shard's own frames comes after those that it had seen, and before all others."""
+    position = dict(after)
+    own = {origin: seq for origin, seq in until.items() if shard_of(origin) == shard}
+    for frame in chain(in_order(frames, after, own, {}, ran=True), [None]):
+        seen = frame.seen if frame else until
+        earlier = {o: min(seq, until[o]) for o, seq in seen.items() if o in until and o not in own}
+        for other in in_order(frames, position, earlier, {}, ran=True):
+            position[other.origin] = other.seq
+            yield other
+        if frame:
+            yield frame

@@ -201,4 +201,6 @@ class Ledger:
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
             history.ran += history.with_implied(write)
+            if write.kind is Kind.SNAPSHOT and history.gave_up_ms:
+                history.lacking, history.gave_up_ms = False, 0
             history.lacking = history.lacking or history.outran_renewal(write)

@@ -13,6 +13,7 @@ from rreplay.core.writes import Order, Write
 _CELL_KINDS = (Kind.ASSIGN, Kind.ADD)
 _EMPTY: Order = (0, "", 0)
 _GHOST_LIFE_MS = 1000
+_LAST_WORD_MS = 2000
 
 CellState = tuple[Order | None, set[Order]]
 """A cell's last assignment, and the increments since."""
@@ -52,6 +53,8 @@ def _holds(history: History, right: Canonical, moment: Moment) -> bool:
 
 def _is_asked(history: History, right: Canonical, moment: Moment) -> bool:
     snapshot = right.start if right.start and right.start.kind is Kind.SNAPSHOT else None
+    if right.census and queues.defers_to_consumer(history, right, moment):
+        return False
     return any(
         write.command[0] == b"@want"
         and not moment.is_own(write)
@@ -208,11 +211,18 @@ def _ask(history: History, moment: Moment) -> Step:
         None,
     )
     if last is None or last.kind is Kind.SNAPSHOT:
+        history.gave_up_ms = 0
         return Step(note=[b"@want", history.key])
     if not last.within(moment.stable):
         return WAITING
     others_ask = any(w.name == b"@want" and not moment.is_own(w) for w in history.writes)
     if history.failures and not others_ask:
         return Step(note=[b"@want", history.key])
+    # A site that has no copy either goes last, so that it cannot outvote one that has.
+    if not history.gave_up_ms:
+        history.gave_up_ms = moment.now_ms
+        return Step(note=[b"@snap", history.key, b"if present"])
+    if moment.now_ms < history.gave_up_ms + _LAST_WORD_MS:
+        return WAITING
     history.lacking = False
     return Step(note=[b"@snap", history.key])

@@ -15,7 +15,7 @@ from rreplay.core.contests import Contests
 from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
 from rreplay.core.guards import Guard, guards_for
 from rreplay.core.history import History
-from rreplay.core.inbox import in_order
+from rreplay.core.inbox import as_ran, in_order
 from rreplay.core.ledger import Ledger, Server
 from rreplay.core.rewind import Half
 from rreplay.core.selection import Selection, Selector
@@ -71,7 +71,12 @@ class Merger(Ledger):
     @property
     def has_work(self) -> bool:
         """Whether to plan again at once."""
-        return bool(self._failures or self._staged or self._walks or self.contests.can_retire)
+        return bool(
+            self._failures
+            or self._staged
+            or self._walks
+            or (self.contests.can_retire and not self._awaits_half)
+        )
 
     def rebuild(self, applied: Position, wall_us: int) -> None:
         """Go over the frames that ran before a restart. Their exact order is lost."""
@@ -83,7 +88,7 @@ class Merger(Ledger):
         for origin in applied:
             start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
             self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
-        for frame in in_order(self._frames, dict(self.applied), applied, {}, ran=True):
+        for frame in as_ran(self._frames, dict(self.applied), applied, self._shard):
             self._clock.pass_own(frame.timestamp)
             if shard_of(frame.origin) == self._shard:
                 self._enter_ran(frame)
@@ -114,7 +119,9 @@ class Merger(Ledger):
         batch, self._now_ms = Batch(), wall_us // 1000
         while self._failures:
             batch.notes.add(*self._failures.pop())
-        self.contests.plan(batch, Moment(self._shard, self._now_ms, self.stable, self.window.floor), wall_us)
+        if not self._awaits_half:
+            moment = Moment(self._shard, self._now_ms, self.stable, self.window.floor)
+            self.contests.plan(batch, moment, wall_us)
         if not self._staged and not self._is_held(wall_us):
             self._stage(wall_us)
         if self._walks:
@@ -200,8 +207,15 @@ class Merger(Ledger):
             self._take_staged(batch)
         batch.frames[:0] = [(db, fold.commands()) for db, fold in folds.items()]
 
+    @property
+    def _awaits_half(self) -> bool:
+        """Redis holds writes that no history has yet, and a mend would take them for strays."""
+        return any(half.seq > self.applied.get(half.origin, 0) for half in self.halves)
+
     def _is_held(self, wall_us: int) -> bool:
-        return self.paused or bool(self._walks) or self.contests.is_crowded(wall_us)
+        return (
+            self.paused or bool(self._walks) or (self.contests.is_crowded(wall_us) and not self._awaits_half)
+        )
 
     def _mismatch(self, history: History, exists: bool) -> None:
         if history.contender or history.lacking or not history.in_step or history.failures:

@@ -11,6 +11,7 @@ from rreplay import rdb
 from rreplay.core import lists
 from rreplay.core.canonical import Canonical
 from rreplay.core.effects import Cell, Kind
+from rreplay.core.frames import site_of
 from rreplay.core.history import Content, History, brings_element
 from rreplay.core.lanes import Lanes, trusted
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
@@ -66,6 +67,15 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
     history.waiting_since_us = 0
     depth = lists.reach(right.rest) + history.depth
     return Step(note=[b"@census", history.key, b"1" if incomplete else b"", b"%d" % depth])
+
+
+def defers_to_consumer(history: History, right: Canonical, moment: Moment) -> bool:
+    """Until the consumer answers this site's census, this copy may hold what it took. So a request for the
+    key is left to the consumer, unless that has asked too."""
+    last = next((write for write in reversed(right.rest) if write.kind is Kind.TAKE), None)
+    if not last or moment.is_own(last) or not right.census or not moment.is_own(right.census):
+        return False
+    return not any(w.name == b"@want" and site_of(w.origin) == site_of(last.origin) for w in history.writes)
 
 
 def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:

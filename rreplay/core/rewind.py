@@ -38,9 +38,12 @@ def half_of(frame: Frame, kept: Mapping[Targets, list[Run]]) -> Half:
         for db, command in _flat(kept.get(part.targets, [])):
             if count < len(whole):
                 next_db, following = whole[count]
+                drifted = following == [b"@drift", *command[1:]]
                 # A lone DEL that was nobody else's business is not in the frame.
                 same = (next_db, following[1]) == (db, command[1]) and following[0] in _JUDGED
-                count += command[0] != UNJUDGED or is_of_fields(command) or (same and len(command) == 2)
+                count += (
+                    command[0] != UNJUDGED or is_of_fields(command) or (same and len(command) == 2) or drifted
+                )
         counts.append(count)
     return Half(frame.origin, frame.seq, counts)
 

@@ -22,6 +22,8 @@ if not last then
 end
 
 local MOST_ARGUMENTS = 7000 -- Lua's unpack stops at 8,000
+local OVERDUE = '4503599627370495' -- stands in for a deadline that has passed
+local MOST_DRIFT_MS = 5000
 local GUARD_ELEMENTS, CHECK_ELEMENTS, CHECK_BYTES = 128, 1000, 1048576
 local db, events, notes = 0, {}, {}
 local refused, broken = {}, {} -- by database and key
@@ -178,6 +180,7 @@ special['@note'] = function(c)
   -- Redis was flushed since the plan, and an empty copy would delete the key everywhere.
   if not last and previous ~= '' and READS_VALUE[name] then return end
   if name == '@snap' then
+    if wanted[3] and call('exists', key) == 0 then return end
     note({name, key, call('dump', key) or '', text(call('pexpiretime', key))})
   elseif name == '@census' then
     note({name, key, content_of(key, tonumber(wanted[4])), text(call('pexpiretime', key)), wanted[3]})
@@ -224,10 +227,30 @@ special['@publish'] = function(c)
   try(command[1], command[2], command[3])
 end
 
+-- A deadline that has passed takes effect after the batch, or the key's next write would leave a scrap of it.
+local overdue, started_ms = {}, nil
+
 special['@expire'] = function(c)
-  local result = try('pexpireat', c[2], c[3])
-  if result == 0 and tonumber(c[3]) > now_ms() then return {err = 'the key is missing'} end
+  started_ms = started_ms or now_ms()
+  local passed = tonumber(c[3]) <= started_ms
+  local result = try('pexpireat', c[2], passed and OVERDUE or c[3])
+  if result == 0 and not passed then return {err = 'the key is missing'} end
+  if result == 1 and passed then overdue[#overdue + 1] = {db, c[2]} end
   return result
+end
+
+local function expire_overdue()
+  for _, entry in ipairs(overdue) do
+    db = entry[1]
+    call('select', db)
+    if text(call('pexpiretime', entry[2])) == OVERDUE then call('pexpireat', entry[2], 1) end
+  end
+end
+
+special['@drift'] = function(c)
+  local deadline = call('pexpiretime', c[2])
+  local drift = tonumber(c[3]) - deadline
+  if deadline >= 0 and drift > 0 and drift <= MOST_DRIFT_MS then return try('pexpireat', c[2], c[3]) end
 end
 
 special['@restore'] = function(c)
@@ -380,6 +403,7 @@ local function run_all()
     end
     if no_database then db = selected end
   end
+  expire_overdue()
 end
 
 -- Whatever happens, the echo must be closed.
