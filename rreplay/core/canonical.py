@@ -128,8 +128,15 @@ def _renewed(notice: Write, notices: list[Write], changes: list[Write], ended: d
             if unseen:
                 return True
         elif (deadline := deadline_of(write.command)) is not None:
-            return unseen and deadline > int(notice.command[2])
+            due = int(notice.command[2])
+            return deadline > due and (unseen or _was_overrun(write, due, changes))
     return False
+
+
+def _was_overrun(renewal: Write, due: int, changes: list[Write]) -> bool:
+    """Whether a shorter deadline, which lost to this one, may have run after it and ended the copy."""
+    rivals = (deadline_of(write.command) for write in changes if write.concurrent(renewal))
+    return any(deadline is not None and deadline <= due for deadline in rivals)
 
 
 def _survivors(writes: list[Write], ended: list[Write]) -> list[Write]:
