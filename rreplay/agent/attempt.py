@@ -6,6 +6,7 @@ keeps its position and ships what differs; the other sites replay their later wr
 """
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -207,6 +208,8 @@ class Attempt:
         known = True
         if kind in (GAP, RESUME) or (kind == JOIN and any(site_of(o) != site_of(origin) for o in start)):
             known = await source.written_since(start, copy.theirs)
+        if kind == JOIN:
+            await self._hear_writes_since_first_attempt(copy)
         backlog = self._context.backlog
         lost = any(
             backlog.first(o) > position.get(o, 0) + 1 for o, seq in start.items() if seq > position.get(o, 0)
@@ -216,6 +219,15 @@ class Attempt:
             unknown_writes, kind in (JOIN, NEW, REFILL), kind == GAP, lost or not heard, not known, intact
         )
         copy.reason = _REASONS.get(kind, "recovery")
+
+    async def _hear_writes_since_first_attempt(self, copy: Copy) -> None:
+        """Else a key that was copied then, and deleted at the donor since, would pass for this site's own."""
+        facts, source = self._term.tail.facts, copy.source
+        earlier, donor = json.loads(facts.get(diagnosis.COPIED_FROM, "{}")), shard_of(source.report.origin)
+        if donor in earlier:
+            await source.written_since(earlier[donor], copy.theirs)
+        else:
+            facts[diagnosis.COPIED_FROM] = json.dumps(earlier | {donor: source.header.position})
 
     async def _jump(self, position: Position, before: Callable[[], None] = lambda: None) -> None:
         term, origin = self._term, self._term.tail.origin
@@ -287,14 +299,16 @@ class Attempt:
                     touched(copy.theirs, db, keys),
                 )
                 copy.here.remove(db, here)
-                changed, deleted = [], []
+                changed, renewed, deleted = [], [], []
                 for key, value in rows:
                     touch = theirs(key)
                     if touch and touch[1] & OVERWROTE:
                         continue  # no snapshot from before that write would count
-                    if key in here:
+                    if key in here and touch and touch[1] & RENEWED:
+                        renewed.append(key)
+                    elif key in here:
                         # Equal copies may come from different writes, as when each site added 1.
-                        changed += [key] if touch or here[key][0] != value else []
+                        changed += [key] if touch or mine(key) or here[key][0] != value else []
                     elif touch and (self._may_have_evicted or touch[1] & RENEWED):
                         self.to_fetch.add([(db, key, 0, 0)])
                     elif touch or mine(key):
@@ -302,6 +316,7 @@ class Attempt:
                     else:
                         deleted.append(key)
                 copy.to_ship.add([(db, key, 0, 0) for key in changed])
+                copy.renewed.add([(db, key, 0, 0) for key in renewed])
                 copy.missing.add([(db, key, 0, 0) for key in deleted])
         for db, keys in copy.here.pages():
             overwritten = {key for key, touch in copy.theirs.find(db, keys).items() if touch[1] & OVERWROTE}
@@ -322,6 +337,7 @@ class Attempt:
 
     async def _ship_all(self, copies: list[Copy]) -> None:
         for copy in copies:
+            await ship(self._context, self._term, copy.renewed, self._progress, if_present=True)
             await self._infer_deletes(copy.missing)
         deletes = len(self.inferred_deletes)
         self.awaits_confirmation = deletes > max(

@@ -20,7 +20,9 @@ _FRAMES_AHEAD = 8  # of the other sites
 _MOST_FETCHES = 5000
 
 
-async def ship(context: Context, term: Term, table: KeyTable, progress: Progress) -> None:
+async def ship(
+    context: Context, term: Term, table: KeyTable, progress: Progress, if_present: bool = False
+) -> None:
     """No faster than the reachable sites apply it, or it would push itself out of the ring."""
     mesh, origin, flushes, limit = context.mesh, term.tail.origin, term.flushes, RateLimit()
 
@@ -42,7 +44,7 @@ async def ship(context: Context, term: Term, table: KeyTable, progress: Progress
         if term.flushes != flushes:
             raise CallError("Redis was flushed again")
         before = written()
-        await term.snapshot([(db, key) for key in keys])
+        await term.snapshot([(db, key) for key in keys], if_present)
         progress.keys_shipped += len(keys)
         await limit.spend(written() - before, context.config.sync_rate)
         deadline = time.monotonic() + 1

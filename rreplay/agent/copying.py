@@ -49,6 +49,7 @@ class Copy:
         self.here = table()  # with fingerprints; a key leaves once the image has named it
         self.mine, self.theirs = table(), table()
         self.to_ship, self.raced, self.missing = table(), table(), table()
+        self.renewed = table()  # to ship unless they have expired here, since the donor moved their deadline
         self.libraries: set[bytes] = set()
         self.own_seq = 0  # how far this shard's own frames are in `mine`
         self._context, self._term, self._progress = context, term, progress

@@ -29,7 +29,7 @@ from rreplay.repair.image import Content, Image
 from rreplay.repair.merkle import Tree
 from rreplay.repair.pace import Pace, RateLimit
 from rreplay.repair.scope import Listed, Scope
-from rreplay.repair.standing import MEMBERS
+from rreplay.repair.standing import COPYING, JOINING, MEMBERS, MERGING
 from rreplay.store.connection import RedisError
 from rreplay.store.shard import key_counts
 from rreplay.store.topology import own_layout
@@ -155,6 +155,12 @@ class Images:
             held.used_at = time.monotonic()
 
     def expire(self) -> None:
+        """A shard that syncs reads its donors in turn, so the last image may wait for long."""
+        mesh = self._context.mesh
+        syncing = {r.site for r in mesh.reports().values() if r.phase in (COPYING, JOINING, MERGING)}
+        for held in self._held.values():
+            if held.reader[0] in syncing and mesh.reachable(held.reader[0]):
+                held.used_at = max(held.used_at, time.monotonic())
         for name in [name for name, held in self._held.items() if time.monotonic() - held.used_at > _KEPT_S]:
             self._held.pop(name).close()
 
@@ -288,6 +294,8 @@ class Images:
         after, until, scope, pace = request["after"], request["until"], scope_of(request), Pace()
         known, swept = self._index.knows(after, until), False
         with self.reading(request) as held:
+            if held.written is not None:
+                held.written.close()
             held.written = table = KeyTable(self._context.config.data_dir)
             for rows in self._index.between(after, until):
                 if rows := scope.rows(rows):

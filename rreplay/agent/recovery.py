@@ -14,7 +14,7 @@ from prometheus_client import Counter, Gauge
 from rreplay.agent.attempt import Attempt, gaps
 from rreplay.agent.bulk_snapshots import fetch, ship
 from rreplay.agent.context import Context
-from rreplay.agent.diagnosis import BROKE_AT, GAP, JOIN, NEW, RECOVERY, REFILL, RESUME
+from rreplay.agent.diagnosis import BROKE_AT, COPIED_FROM, GAP, JOIN, NEW, RECOVERY, REFILL, RESUME
 from rreplay.agent.feature import Feature
 from rreplay.agent.images import Images
 from rreplay.agent.preview import preview
@@ -169,6 +169,7 @@ class Recovery(Feature):
             term.jump(term.merger.applied | held)
             term.tail.facts.pop(RECOVERY, None)
             term.tail.facts.pop(BROKE_AT, None)
+            term.tail.facts.pop(COPIED_FROM, None)
             return Batch()
 
         term.frozen, term.phase = True, standing.COPYING
@@ -318,6 +319,7 @@ class Recovery(Feature):
             if term.flushes == flushes:
                 facts.pop(RECOVERY)
                 facts.pop(BROKE_AT, None)
+                facts.pop(COPIED_FROM, None)
                 await term.submit()
 
     def _deletes_path(self, shard: str) -> Path:

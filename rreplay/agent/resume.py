@@ -17,7 +17,7 @@ from rreplay.core.frames import Frame, Origin, Position, shard_of, site_of
 from rreplay.core.holdings import furthest
 from rreplay.core.rewind import Half, half_of
 from rreplay.core.seals import Checkpoint, Seal
-from rreplay.store.connection import CALL_TIMEOUT_S, Node
+from rreplay.store.connection import CALL_TIMEOUT_S
 from rreplay.store.replica import Replica
 from rreplay.store.shard import Shard, key_counts
 
@@ -83,8 +83,20 @@ def _checkpoints(seal: Seal, context: Context, clustered: bool) -> list[Checkpoi
     return [stored, ring] if clustered and seal.facts.get(RULES_FACT) == rules_digest(context) else [ring]
 
 
-async def attach(node: Node, checkpoint: Checkpoint) -> tuple[Replica, Checkpoint] | None:
-    replica = await Replica.open(node)
+def can_continue(checkpoint: Checkpoint, info: dict[str, str]) -> bool:
+    """Whether Redis's backlog has the stream from there on."""
+    own = checkpoint.replication_id == info["master_replid"]
+    end = int(info["master_repl_offset"]) if own else promoted_at(checkpoint.replication_id, info)
+    if end is None or info["repl_backlog_active"] != "1":
+        return False
+    return int(info["repl_backlog_first_byte_offset"]) - 1 <= checkpoint.offset <= end
+
+
+async def attach(shard: Shard, checkpoint: Checkpoint) -> tuple[Replica, Checkpoint] | None:
+    # A PSYNC that fails costs Redis a fork, and is answered only after repl-diskless-sync-delay.
+    if not can_continue(checkpoint, await shard.connection.info("replication")):
+        return None
+    replica = await Replica.open(shard.connection.node)
     try:
         answer = await replica.psync(checkpoint.replication_id, checkpoint.offset)
     except BaseException:
@@ -101,11 +113,13 @@ async def resume(
 ) -> Start:
     """`name` is `site/shard`, and `seal` the last one known. `all_framed` says that the ring has every write
     of the old master's stream, at least as far as this master followed it."""
-    node = shard.connection.node
     if seal is None or site_of(seal.origin) != site_of(name):
         return await _begin_anew(shard, name, "broken" if seal else "first", {})
     end = promoted_at(seal.checkpoint.replication_id, info)
     kept = {} if end is None else _kept(seal, end, context.backlog)
+    if any(seq > seal.applied.get(o, 0) and not context.backlog.get(o, seq) for o, seq in kept.items()):
+        # Frames after the seal have left the ring, so nothing tells which of them Redis has.
+        return await _begin_anew(shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})
     if end is not None and (all_framed or any(seq < context.backlog.last(o) for o, seq in kept.items())):
         if start := await _rewind(context, shard, seal, end, kept):
             return start
@@ -113,7 +127,7 @@ async def resume(
         # Another agent may have shipped frames that this one has not heard of, so their numbers stay unused.
         origin = seal.origin if end is None else new_origin(name)
         for checkpoint in _checkpoints(seal, context, shard.is_cluster):
-            if attached := await attach(node, checkpoint):
+            if attached := await attach(shard, checkpoint):
                 return Start(*attached, origin, "unbroken")
     return await _begin_anew(shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})
 
@@ -145,7 +159,7 @@ def _sealed_by(seal: Seal, backlog: Backlog) -> int:
 
 async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Position) -> Start | None:
     """A new epoch from the promotion on. What lies beyond it in the old one comes back as remote writes."""
-    node, halves = shard.connection.node, []
+    halves = []
     for origin, seq in kept.items():
         frame = context.backlog.get(origin, seq + 1)
         if frame and frame.start_offset + _EXEC_BYTES < end:
@@ -153,14 +167,14 @@ async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Po
                 return None
             halves.append(half)
     origin = new_origin(shard_of(seal.origin))
-    attached = await attach(node, Checkpoint(seal.checkpoint.replication_id, end, 0, origin, 0, 0))
+    attached = await attach(shard, Checkpoint(seal.checkpoint.replication_id, end, 0, origin, 0, 0))
     return attached and Start(*attached, origin, "unbroken", False, kept, halves)
 
 
 async def _measure(context: Context, shard: Shard, frame: Frame, end: int) -> Half | None:
     start = Checkpoint(frame.replication_id, frame.start_offset, frame.start_db, frame.origin, 0, 0)
     capture = Capture(start, context.rules, await shard.key_specs(), shard.is_cluster)
-    if (attached := await attach(shard.connection.node, start)) is None:
+    if (attached := await attach(shard, start)) is None:
         return None
     missing, complete = end - start.offset, asyncio.Event()
 
@@ -185,7 +199,7 @@ async def _start_backlog(shard: Shard) -> None:
 
 async def _attach_at(shard: Shard, name: str, info: dict[str, str]) -> tuple[Replica, Checkpoint]:
     here = Checkpoint(info["master_replid"], int(info["master_repl_offset"]), 0, new_origin(name), 0, 0)
-    if (attached := await attach(shard.connection.node, here)) is None:
+    if (attached := await attach(shard, here)) is None:
         raise ConnectionError("Redis's backlog overflowed while attaching")
     return attached
 
@@ -201,7 +215,7 @@ async def _begin_anew(shard: Shard, name: str, history: Literal["first", "broken
 
 async def begin_added(shard: Shard, name: str, seal: Seal | None) -> Start:
     """For a master added to a Cluster, which gets its data and its positions with its slots."""
-    if seal and (attached := await attach(shard.connection.node, seal.checkpoint)):
+    if seal and (attached := await attach(shard, seal.checkpoint)):
         return Start(*attached, seal.origin, "unbroken")
     await _start_backlog(shard)
     info = await shard.connection.info("replication", "keyspace")

@@ -144,6 +144,7 @@ class Tail:
 
     async def keep_lease(self) -> None:
         """For a wait that holds up the term, which renews it otherwise."""
+        self.replica.acknowledge(0)  # confirms nothing, but Redis drops a replica that stays silent
         if not self.orphaned and time.monotonic() - self.shard.renewed_at > LEASE_S / 4:
             with suppress(RedisError):
                 await self.shard.renew()

@@ -85,8 +85,8 @@ class Term:
         self.wake()
         await done
 
-    async def snapshot(self, keys: Collection[Key]) -> None:
-        """Ship these keys as they are here; one that is missing is shipped as a delete."""
+    async def snapshot(self, keys: Collection[Key], if_present: bool = False) -> None:
+        """Ship these keys as they are here; a missing one is shipped as a delete, unless `if_present`."""
         flushes = self.flushes  # a flush that gets in first must not reach the other sites
 
         def build() -> Batch:
@@ -95,7 +95,7 @@ class Term:
                 if self.merger.contests.get(db, key):
                     self.merger.snapshot(db, [key])
                 else:
-                    batch.notes.add(db, [b"@snap", key])
+                    batch.notes.add(db, [b"@snap", key, b"if present"] if if_present else [b"@snap", key])
             return batch
 
         if keys:

@@ -195,6 +195,7 @@ def test_writes_arrive_after_the_backlog_of_redis_overflowed(new_pair):
     stamped(b, "INCRBY count 20", "INCR even", "HSET hash b 1", "SET from-b 1", "SADD set-from-b 1")
     a.agent.start()
     wait_syncs(a, "resume")
+    assert a.redis.admin.info("stats")["sync_partial_err"] == 0
     group.wait_equal()
     assert b.client().mget("changed", "added", "deleted", "count", "even") == [
         b"new",
@@ -330,6 +331,7 @@ def test_a_server_that_lost_data_is_refilled_and_no_peer_loses_a_key(new_pair, m
     stamped(b, "MSET deleted-at-a 1 deleted-at-b 1 count 10", "RPUSH list 1 2")
     group.wait_equal()
     for site in group:
+        wait_until(lambda site=site: not site.redis.admin.info("persistence")["rdb_bgsave_in_progress"])
         site.client().save()
     stamped(a, "DEL deleted-at-a", "INCR count", "SET newer-at-a 1")
     stamped(b, "DEL deleted-at-b", "INCR count", "SET newer-at-b 1", "RPUSH list 3")
@@ -385,6 +387,21 @@ def test_a_sync_goes_on_after_an_agent_is_killed(new_pair, victim):
     assert len(group.wait_equal()) == 2003
     assert int(b.client().get("count")) == b.client().llen("count:list") == len(rounds)
     assert a.client().lrange("own", 0, -1) == [b"1", b"2"]
+
+
+def test_a_first_contact_that_starts_again_brings_back_no_deleted_key(new_pair):
+    a, b = group = new_pair(start=False, settings={"sync_rate": "1mb"})
+    fill(a.client(), "key:", 2000, size=1000)
+    b.client().set("own", 1)
+    for site in group:
+        site.agent.start(wait=False)
+    wait_until(lambda: b.client().dbsize() > 200, 60)
+    b.agent.kill()
+    assert b.client().dbsize() < 2000
+    stamped(a, "DEL " + " ".join(f"key:{n}" for n in range(1, 2000)))
+    group.start()
+    b.agent.wait_ready()
+    assert set(group.wait_equal()) == {(0, b"key:0"), (0, b"own")}
 
 
 def test_a_big_hash_crosses_a_slow_link_in_one_go_and_is_never_half_there(new_pair):
