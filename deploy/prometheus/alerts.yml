@@ -53,7 +53,7 @@ groups:
         expr: increase(rreplay_conflicts_total{reason=~"refused|read_only"}[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Writes were refused for good."
+          summary: "Writes were refused."
           runbook: docs/runbook.md#rreplaywritesrefused
 
       - alert: RreplayWindowStuck

@@ -94,7 +94,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad, reason: "refused"}
             exp_annotations:
-              summary: "Writes were refused for good."
+              summary: "Writes were refused."
               runbook: docs/runbook.md#rreplaywritesrefused
 
   - interval: 1m

@@ -10,7 +10,7 @@ from rreplay.agent.context import Context
 from rreplay.agent.feature import Feature
 from rreplay.agent.term import Term
 from rreplay.core.effects import OWN_PREFIX
-from rreplay.core.frames import Position, site_of
+from rreplay.core.frames import Position, covers, site_of
 from rreplay.core.routing import KeyRules, matcher
 from rreplay.core.slots import slot_mask, slot_of
 from rreplay.errors import UserError
@@ -79,7 +79,9 @@ class Inquiries(Feature):
     def _has_applied(self, site: str, position: Position) -> bool:
         reports = [report for report in self.context.mesh.reports().values() if report.site == site]
         return _is_every_slot([report.slots for report in reports]) and all(
-            report.phase == "live" and all(report.applied.get(o, 0) >= seq for o, seq in position.items())
+            report.phase == "live"
+            and covers(report.applied, position)
+            and all(first > position.get(o, 0) for o, first in report.refused.items())
             for report in reports
         )
 
@@ -105,9 +107,18 @@ class Inquiries(Feature):
                     own = term.tail.origin
                     yield term.master.slots, term.merger.applied | {own: self.context.backlog.last(own)}
 
+    def _may_hear_of(self, site: str, db: int, key: bytes) -> bool:
+        """A site learns nothing about a key that a filter or a route keeps from it."""
+        targets = self.context.rules.targets(db, key)
+        if targets is None or site == self.context.config.site:
+            return True
+        return site in targets and self.context.mesh.may_send(site, targets)
+
     async def _explain(self, request: dict[str, Any]) -> AsyncIterator[Any]:
         async def describe(site: str) -> dict[str, Any]:
             try:
+                if not self._may_hear_of(site, request["db"], request["key"]):
+                    return {"site": site, "error": "not asked: the key does not go there"}
                 async with asyncio.timeout(_DESCRIBE_TIMEOUT_S):
                     [reply] = [reply async for reply in self.context.mesh.call(site, "describe", request)]
                 return {"site": site, **reply}
@@ -127,9 +138,8 @@ class Inquiries(Feature):
     async def _describe_here(self, site: str, request: dict[str, Any]) -> AsyncGenerator[Any, None]:
         db, key = request["db"], request["key"]
         targets = self.context.rules.targets(db, key)
-        # Other sites learn nothing about a key that the filter keeps here.
-        if targets == () and site != self.context.config.site:
-            yield {"targets": targets}
+        if not self._may_hear_of(site, db, key):
+            yield {"targets": targets, "error": f"not told: the key does not go to {site}"}
             return
         try:
             yield {"targets": targets} | await self._read(db, key)

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 from rreplay.agent.acks import acknowledge
 from rreplay.agent.context import Context
+from rreplay.agent.diagnosis import RECOVERY
 from rreplay.agent.feature import Feature
+from rreplay.agent.resharding import UNREAD
 from rreplay.agent.term import Term
 from rreplay.core.frames import Origin, Position, shard_of
 from rreplay.core.quorum import audiences, held_by_site, is_confirmed
@@ -72,7 +74,7 @@ class Quorum(Feature):
     def _confirmed_offset(self, term: Term, confirmed: Position) -> int:
         """Redis keeps the highest offset that it was told, so 0 says nothing new."""
         backlog, tail = self.context.backlog, term.tail
-        if term.phase != "live":
+        if term.phase != "live" or tail.facts.keys() & {RECOVERY, UNREAD}:
             return 0  # some writes may be in no frame yet
         for origin in backlog.origins():
             if shard_of(origin) == shard_of(tail.origin):
@@ -90,6 +92,10 @@ class Quorum(Feature):
             return seq
         held = held_by_site(context.mesh.reports().values(), origin, term.master.slots)
         everywhere = min(held.get(site, 0) for site in sites)
+        routes = (route for table in context.rules.tables for route in table)
+        if any(route.sites_from_key or not sites.issuperset(route.sites) for route in routes):
+            # A frame may be meant for an unknown site, so each one that the ring has is looked at.
+            everywhere = min(everywhere, context.backlog.first(origin) - 1)
         if everywhere > seq and len(sites) >= config.write_quorum:
             seq = everywhere
         furthest = sorted((held.get(site, 0) for site in sites - {config.site}), reverse=True)

@@ -78,7 +78,7 @@ class Refusals(Feature):
     def _review(self, term: Term) -> list[Refusal]:
         site, first = self.context.config.site, Position()
         found = [r for history in refused_keys(term.merger.contests) for r in refusals(history, site)]
-        for origin, seq, _ in (refusal.entry for refusal in found if not self._is_final(refusal)):
+        for origin, seq, _ in (refusal.entry for refusal in found):
             first[origin] = min(seq, first.get(origin, seq))
         self._open[term.master.shard], term.extras["refused"] = found, first
         return found

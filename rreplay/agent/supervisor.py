@@ -129,6 +129,8 @@ class Agent:
         context.config, context.config_problem = config, None
         context.clock.max_skew_us = int(config.max_clock_skew * 1e6)
         _apply_log_settings(config)
+        for callback in context.mesh.on_change:  # new routes hold before the log says so
+            callback()
         log.info("reloaded %s", config.path)
         if waiting := [name for name in _FIXED_AT_START if getattr(asked, name) != getattr(old, name)]:
             context.config_problem = f"a change of {', '.join(waiting)} takes a restart of the agent"

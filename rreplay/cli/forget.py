@@ -24,6 +24,8 @@ def forget(
     if not dry_run:
         if result["was_reachable"]:
             confirm(f"Site {site} is running. Cut it off from every other site?", yes)
+        else:
+            confirm(f"Forget site {site} everywhere? No site will keep writes for it any more.", yes)
         result = ask_one(settings, "forget", [site, False])
     if json:
         print_json(result)

@@ -44,10 +44,11 @@ def print_json_list(items: Iterable[Any]) -> None:
     separator = "["
     try:
         for item in items:
-            print(separator, json.dumps(item, default=escape), sep="\n", end="")
+            # Whole lines, since a progress bar would flush half of one as markup.
+            print(separator + json.dumps(item, default=escape))
             separator = ","
     finally:
-        print("[]" if separator == "[" else "\n]")
+        print("[]" if separator == "[" else "]")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, YesOption, key_bytes
+from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption, key_bytes
 from rreplay.cli.output import confirm, human_size, human_time, print_json, print_table, say
 from rreplay.errors import UserError
 
@@ -16,6 +16,7 @@ def restore(
     only_id: Annotated[int | None, typer.Option("--id", help="This value, not the key's newest.")] = None,
     listing: Annotated[bool, typer.Option("--list", help="Show the kept values.")] = False,
     discard: Annotated[bool, typer.Option("--discard", help="Remove the kept values instead.")] = False,
+    dry_run: DryRunOption = False,
     yes: YesOption = False,
     as_json: JsonOption = False,
     config: ConfigOption = DEFAULT_CONFIG,
@@ -34,6 +35,9 @@ def restore(
     found = [
         row for row in store.find([key_bytes(key) for key in keys or ()], db) if only_id in (None, row.id)
     ]
+    if not (listing or discard):
+        found = list({(row.db, row.key): row for row in found}.values())  # each key's newest
+    listing = listing or (dry_run and bool(found))
     if listing and as_json:
         print_json([row._asdict() for row in found])
     elif listing:
@@ -48,7 +52,6 @@ def restore(
         store.remove(found)
         print_json({"discarded": len(found)}) if as_json else say(f"Removed {len(found)} kept values.")
     else:
-        newest = list({(row.db, row.key): row for row in found}.values())
-        confirm(f"Overwrite {len(newest)} keys at every site? Their present values are kept.", yes)
-        asyncio.run(restore_losers(settings, newest))
-        print_json({"restored": len(newest)}) if as_json else say(f"Restored {len(newest)} keys.")
+        confirm(f"Overwrite {len(found)} keys at every site? Their present values are kept.", yes)
+        asyncio.run(restore_losers(settings, found))
+        print_json({"restored": len(found)}) if as_json else say(f"Restored {len(found)} keys.")

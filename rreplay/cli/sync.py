@@ -34,7 +34,7 @@ def sync(
     if dry_run + confirm_deletes + refuse_deletes + keep_data > 1:
         raise UserError("give only one of --dry-run, --keep-data, --confirm-deletes and --refuse-deletes")
     if keep_data:
-        count = _keep_data(settings)
+        count = _keep_data(settings, yes)
         advice = f"Start the agent, then run `rreplay repair --from {settings.site}`."
         print_json({"shards": count}) if as_json else say(advice)
         return
@@ -59,7 +59,7 @@ def sync(
         )
 
 
-def _keep_data(settings: Config) -> int:
+def _keep_data(settings: Config, yes: bool) -> int:
     from rreplay.cli.client import AgentDown, ask_one
     from rreplay.repair.standing import KEEP_DATA_FILE
 
@@ -71,6 +71,7 @@ def _keep_data(settings: Config) -> int:
         raise UserError("the agent is running and would refill Redis; stop it, load the backup and try again")
     if not shards:
         raise UserError(f"no agent has run in {settings.data_dir}; check data_dir")
+    confirm("Keep what Redis holds now, and skip the writes that it lacks?", yes)
     for shard in shards:
         (shard / KEEP_DATA_FILE).touch(0o600)
     return len(shards)

@@ -41,7 +41,7 @@ def wait(
         cause = (
             "this site's own writes were not all read"
             if result["position"] is None
-            else f"{to} was still behind"
+            else f"{to} was still behind or had refused a write"
         )
         raise UserError(f"after {timeout}, {cause}; `rreplay status` says why")
     if not json:

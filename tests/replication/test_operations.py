@@ -84,6 +84,16 @@ def test_status_wait_explain_and_conflicts_follow_a_partition(lab):
     assert "not another site" in failure(a.agent.cli("wait", "--to", "nowhere"))
 
 
+def test_explain_neither_asks_nor_tells_a_site_outside_the_route(lab):
+    a, b = group = lab.sites("a", "b", settings={"routes": [{"keys": "own:*", "sites": ["a"]}]})
+    group.barrier()
+    a.client().set("own:1", 1)
+    at_a, at_b = report(a, "explain", "own:1")["sites"]
+    assert at_a["digest"] and at_b["error"].startswith("not asked")
+    at_a, _ = report(b, "explain", "own:1")["sites"]
+    assert "digest" not in at_a and at_a["error"].startswith("not told")
+
+
 def test_wait_covers_every_shard_of_a_cluster(lab):
     a, b = lab.sites("a", "b", redis={"a": lab.cluster()})
     pipeline = a.client().pipeline()

@@ -107,16 +107,30 @@ def test_a_site_that_a_write_is_not_for_does_not_count(lab, narrowing):
 
 
 def test_a_site_that_refused_a_write_counts_only_once_it_has_it(lab):
-    a, b = lab.sites("a", "b", settings={"write_quorum": 2})
+    a, b = lab.sites("a", "b", settings={"write_quorum": 2, "refusal_timeout": "1s"})
     pass_writes(a, b)
     refuse_writes(b, allowed="mark:*")
     client = writer(a)
     client.set("key", 1)
     pass_writes(a, b)
     assert client.wait(1, SHORT_MS) == 0
+    wait_problem(b, "still refuses writes")
+    assert client.wait(1, SHORT_MS) == 0
+    assert "refused a write" in a.agent.cli("wait", "--to", "b", "--timeout", "500ms").stderr
     refuse_writes(b, allowed="*")
     assert client.wait(1, PATIENCE_MS) == 1
     assert b.client().get("key") == b"1"
+
+
+def test_a_write_that_is_routed_to_an_unknown_site_is_not_confirmed(lab):
+    routes = [{"keys": "ac:*", "sites": ["a", "c"]}]
+    a, b = lab.sites("a", "b", settings={"write_quorum": 2, "routes": routes})
+    client = writer(a)
+    client.set("everywhere", 1)
+    assert client.wait(1, PATIENCE_MS) == 1
+    client.set("ac:1", 1)
+    pass_writes(a, b)
+    assert client.wait(1, SHORT_MS) == 0
 
 
 def test_a_quorum_above_the_number_of_sites_is_reported_and_never_met(lab):

@@ -54,6 +54,7 @@ def test_a_ring_with_a_tail_counts_exactly_through_a_cut_link_and_a_dead_relay(l
     assert group.wait_equal(120, rest)[0, b"total"].value == b"%d" % total
 
     assert unstable_frames(e) > 0
+    assert "nothing was changed" in c.agent.cli("forget", "b", input="n\n").stderr
     assert command(c, "forget", "b", "--yes")["configured_at"] == ["a", "c"]
     wait_stable(*rest)
     wait_value(rest, "total", b"%d" % total)

@@ -124,6 +124,8 @@ def test_with_no_record_a_key_is_kept_unless_one_site_is_named_the_truth(new_pai
     assert plan(a) == [{}, {"stray": ("b", "present")}]
     assert b.agent.cli("repair", "--from", "a", "--yes").returncode == 0
     assert group.wait_equal() == {}
+    assert [row["key"] for row in report(b, "conflicts", "restore", "--all", "--dry-run")[1]] == ["stray"]
+    assert not b.client().exists("stray")
     assert b.agent.cli("conflicts", "restore", "--all", "--yes").returncode == 0
     wait_until(lambda: a.client().get("stray") == b"1")
 
@@ -136,11 +138,12 @@ def test_a_backup_is_restored_everywhere(new_pair):
     a.client().delete("deleted")
     b.client().mset({"changed": "new", "added": 1})
     group.wait_equal()
-    assert a.agent.cli("sync", "--keep-data").returncode == 1
+    assert a.agent.cli("sync", "--keep-data", "--yes").returncode == 1
     a.agent.stop()
     a.redis.kill()
     a.redis.start()
-    assert a.agent.cli("sync", "--keep-data").returncode == 0
+    assert "nothing was changed" in a.agent.cli("sync", "--keep-data", input="n\n").stderr
+    assert a.agent.cli("sync", "--keep-data", "--yes").returncode == 0
     a.agent.start()
     assert a.agent.cli("repair", "--from", "a", "--yes").returncode == 0
     assert group.wait_equal() == backup
