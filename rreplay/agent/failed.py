@@ -21,6 +21,7 @@ from rreplay.store.connection import RedisError
 
 LOCK, REPORT, KEEP = "reconcile.lock", "reconcile.report", "reconcile.keep"
 LOCK_S = 120.0
+_UNDO_S = 10.0
 _MOST_LOGGED = 100_000
 
 
@@ -30,6 +31,7 @@ class FailedEntries(Feature):
         self._locks: dict[str, str] = {}  # the site that reconciles each shard's log
         self._failed: dict[str, dict[Entry, Conflict]] = {}  # by shard
         self._reported_at = 0.0
+        self._undone: dict[Entry, float] = {}  # with when
         self._logged: dict[Entry, None] = {}  # oldest first
         context.mesh.serve(LOCK, self._lock)
         context.mesh.serve(REPORT, self._report)
@@ -80,7 +82,11 @@ class FailedEntries(Feature):
         """Stores the values that are about to be undone, and answers with the entries that it stored."""
         shard, entries = msgspec.convert(request, tuple[str, list[Entry]])
         failed = self._failed.get(shard, {})
-        node, kept = self._term(shard).master.node, [entry for entry in entries if entry in failed]
+        # Each site that refused comes to undo it, and the second would store and undo the first one's work.
+        now = time.monotonic()
+        self._undone = {entry: at for entry, at in self._undone.items() if now - at < _UNDO_S}
+        kept = [entry for entry in entries if entry in failed and entry not in self._undone]
+        node = self._term(shard).master.node
         values = []
         try:
             for db in {failed[entry].db for entry in kept}:
@@ -89,6 +95,7 @@ class FailedEntries(Feature):
         except (OSError, RedisError) as error:
             raise CallError(f"cannot read the values to undo: {error}") from None
         Losers(self.context.config.data_dir).keep("rollback", values)
+        self._undone |= dict.fromkeys(kept, now)
         yield kept
 
     def _find(self, entry: Entry) -> Conflict | None:

@@ -114,6 +114,8 @@ def _standing(notices: list[Write], changes: list[Write]) -> list[Write]:
 
 
 def _renewed(notice: Write, notices: list[Write], changes: list[Write], ended: dict[Origin, Write]) -> bool:
+    if notice.name == b"@emptied":
+        return False
     # A write after one of these was made on a new copy, of which the notice says nothing.
     rebirths: dict[Origin, Write] = {}
     for other in sorted([*notices, *(w for w in changes if w.kind in WHOLE)], key=by_order):

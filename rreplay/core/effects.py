@@ -97,6 +97,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"@expired": Effect(Kind.NOTICE),  # key time: the deadline was at or before it
     b"@evicted": Effect(Kind.NOTICE),
     b"@gone": Effect(Kind.NOTICE),  # expired or deleted, nobody knows which
+    b"@emptied": Effect(Kind.NOTICE),  # never in a frame: a history infers it from a change of type
     b"@snap": Effect(Kind.SNAPSHOT),  # key payload deadline; no payload is no key
     b"@census": Effect(Kind.CENSUS),  # key payload deadline incomplete
     b"@want": Effect(Kind.SIGNAL),  # asks for a snapshot

@@ -130,9 +130,9 @@ class History:
             return
         if self._lanes.add(write, self._census) or not trusted(write, self._census):
             self.in_step = False
-        if kind is Kind.NOTICE:
+        if kind is Kind.NOTICE and write.name != b"@emptied":
             self._notices[write.origin] = write
-        else:
+        elif kind is not Kind.NOTICE:
             if conflicts is not None and write.name != b"@hexpired":
                 self._note_losers(write, conflicts)
             self._last_change[write.origin] = write
@@ -141,13 +141,13 @@ class History:
     def _imply_delete(self, write: Write) -> None:
         """A write of another type, made after every other, proves that a queue was popped empty."""
         before, family = self._family, write.effect.family
-        if write.kind in WHOLE or family not in ("", "opaque"):
+        if write.kind in WHOLE or write.name == b"@emptied" or family not in ("", "opaque"):
             self._family = family
         emptied = before in ("list", "zset") and self._family not in ("", before)
         implied = None
         if emptied and all(map(write.covers, self._last_change.values())):
             was_empty_here = self.in_step
-            deletion = write.stamp.write(write.order[2] - 0.5, [b"del", self.key])
+            deletion = write.stamp.write(write.order[2] - 0.5, [b"@emptied", self.key])
             self.add(deletion)
             self._family, implied = family, deletion if was_empty_here else None
         self._implied = implied

@@ -13,6 +13,7 @@ from rreplay.core.writes import Order, Write
 _CELL_KINDS = (Kind.ASSIGN, Kind.ADD)
 _EMPTY: Order = (0, "", 0)
 _GHOST_LIFE_MS = 1000
+_NOTICE_MS = 10_000
 _LAST_WORD_MS = 2000
 
 CellState = tuple[Order | None, set[Order]]
@@ -33,8 +34,18 @@ def next_step(history: History, moment: Moment) -> Step:
     if history.owes_snapshot or _is_asked(history, right, moment):
         history.owes_snapshot = False
         return Step(note=[b"@snap", history.key])
+    if _awaits_notice(right, moment):
+        return WAITING
     history.in_step, history.failures, history.outlived = True, 0, False
     return SETTLED
+
+
+def _awaits_notice(right: Canonical, moment: Moment) -> bool:
+    """Another site's deadline has just passed. It may not have run here, so its notice ends this copy."""
+    for write in reversed([right.start, *right.rest]):
+        if write and (deadline := deadline_of(write.command)) is not None:
+            return not moment.is_own(write) and 0 <= moment.now_ms - deadline < _NOTICE_MS
+    return False
 
 
 def _holds(history: History, right: Canonical, moment: Moment) -> bool:
@@ -185,7 +196,7 @@ def _is_haunted(history: History, right: Canonical, moment: Moment) -> bool:
     if not right.start or right.start.kind is not Kind.NOTICE or any(map(is_deadline, right.rest)):
         return False
     counted = [write for write in right.rest if write.kind is Kind.ADD and moment.is_own(write)]
-    if not counted or history.doomed_after is right.start:
+    if not counted or right.start.name == b"@emptied" or history.doomed_after is right.start:
         return False
     if any(is_deadline(write) and write.concurrent(counted[-1]) for write in history.writes):
         return True

@@ -181,6 +181,10 @@ class Window:
                 for other in needed.keys() - {origin}:
                     if self.reaches(other, site_of(origin)):
                         needed[other] = min(needed[other], frame.seen.get(other, 0))
+        for origin, seq in needed.items():
+            seq = max(seq, self.floor.position.get(origin, 0))
+            if seq < self.head[origin] and seq + 1 < self._frames.first(origin):
+                return False  # only the rows have that frame now, and its time is unknown
         floor = self._floor_below(needed, self.floor.position)
         if floor.position == self.floor.position:
             return False
