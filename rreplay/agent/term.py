@@ -66,6 +66,7 @@ class Term:
         self._reported: Report | None = None
         self._news = True
         self._checkpointed = 0
+        tail.shard.meanwhile = merger.open_ahead
         self._owes_failures = False  # the next batch records them; until then a report would claim too much
 
     def wake(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rreplay import rdb
 from rreplay.core.coalesce import coalesce
 from rreplay.core.commands import OWN_FUNCTION
-from rreplay.core.effects import OWN_PREFIX
+from rreplay.core.effects import OWN_PREFIX, Named, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
 from rreplay.core.writes import Key, Stamp, Write
 
@@ -22,8 +22,9 @@ class Section(list[Run]):
 
     def extend_run(self, db: int, commands: list[Command]) -> None:
         if not self or self[-1][0] != db:
-            self.append((db, []))
-        self[-1][1].extend(commands)
+            self.append((db, Named()))
+        run = self[-1][1]
+        run.add(commands) if isinstance(run, Named) else run.extend(commands)
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Batch:
 
 
 def _expanded(commands: list[Command], dialect: rdb.Dialect, outside: list[Command]) -> list[Command]:
-    names = {command[0] for command in commands}
+    names = names_of(commands)
     if names.isdisjoint(_EXPANDED) and names.isdisjoint(_NOT_RUN):
         return commands
     expanded = []

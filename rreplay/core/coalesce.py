@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable
 from itertools import chain, starmap
 from operator import itemgetter
 
-from rreplay.core.effects import READS_OTHER_KEYS
+from rreplay.core.effects import READS_OTHER_KEYS, names_of
 from rreplay.core.frames import Command
 
 _SET = frozenset({b"set", b"SET"})
@@ -21,8 +21,8 @@ _APPENDS = frozenset(s for name in (b"rpush", b"lpush", b"sadd", b"hset") for s 
 _ACROSS_KEYS = READS_OTHER_KEYS | {b"@move", b"@give", b"@publish"}
 _MAX_SUM = 2**53
 _MSET_ARGUMENTS = 2000
-_SAMPLE = 2000
-_name, _key = itemgetter(0), itemgetter(1)
+_SAMPLE = 400
+_key = itemgetter(1)
 
 Placed = tuple[int, Command]
 """A command and its place in the frame."""
@@ -67,7 +67,7 @@ def _group(placed: Iterable[Placed], grouped: dict[bytes, list[Placed]]) -> None
 
 
 def can_fold(commands: list[Command]) -> bool:
-    return _ACROSS_KEYS.isdisjoint(map(_name, commands))
+    return _ACROSS_KEYS.isdisjoint(names_of(commands))
 
 
 class Fold:
@@ -114,7 +114,7 @@ def _sum(key: bytes, count: int) -> Command:
 
 def coalesce(commands: list[Command], one_slot_only: bool) -> list[Command]:
     """`one_slot_only` is for a Cluster, which refuses an MSET across slots."""
-    names = set(map(_name, commands))
+    names = names_of(commands)
     if len(commands) < 8 or not names.isdisjoint(_ACROSS_KEYS):
         return commands
     if repeats_much(commands):
@@ -129,7 +129,7 @@ def coalesce(commands: list[Command], one_slot_only: bool) -> list[Command]:
 
 def repeats_much(commands: list[Command]) -> bool:
     sample = commands[:_SAMPLE]
-    return len(set(map(_key, sample))) * 4 < len(sample) * 3
+    return len(set(map(_key, sample))) < 0.85 * len(sample)
 
 
 def _folded(commands: list[Command]) -> list[Command]:

@@ -6,6 +6,7 @@ is conditional. Names that start with `@` are functions of the apply script.
 
 import enum
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from rreplay.core.frames import Command
@@ -118,6 +119,21 @@ NEED_HISTORY = frozenset({b"@census", b"@want", b"@failed", b"@astray", b"@fetch
 """The merge rule acts on these even when nothing is concurrent with them."""
 GUARDED = frozenset({b"@evicted", b"@gone"}) | {n for n, e in EFFECTS.items() if e.kind is Kind.TAKE}
 """These would destroy a local write that the worker has not yet heard of, so they follow a probe."""
+
+
+class Named(list[Command]):
+    """Commands with the set of their names, which each step of a batch would otherwise work out again."""
+
+    names: frozenset[bytes] = frozenset()
+
+    def add(self, commands: list[Command]) -> "Named":
+        self.names |= names_of(commands)
+        self.extend(commands)
+        return self
+
+
+def names_of(commands: list[Command]) -> frozenset[bytes]:
+    return commands.names if isinstance(commands, Named) else frozenset(map(itemgetter(0), commands))
 
 
 def deadline_of(command: Command) -> int | None:

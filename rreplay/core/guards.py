@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from operator import itemgetter
 
-from rreplay.core.effects import GUARDED
+from rreplay.core.effects import GUARDED, names_of
 from rreplay.core.frames import Command, Run
 from rreplay.core.writes import Key
 
@@ -17,7 +17,7 @@ def guards_for(runs: Iterable[Run]) -> dict[Key, Guard]:
     runs = list(runs)
     touched: dict[Key, list[Command]] = {}
     for db, commands in runs:
-        if not GUARDED.isdisjoint(map(itemgetter(0), commands)):
+        if not GUARDED.isdisjoint(names_of(commands)):
             touched.update({(db, c[1]): [] for c in commands if c[0] in GUARDED})
     for db, commands in runs if touched else ():
         for command in commands:

@@ -9,7 +9,7 @@ from operator import itemgetter
 from rreplay.core.batch import Batch
 from rreplay.core.coalesce import by_key
 from rreplay.core.contests import Contests
-from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind
+from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
 from rreplay.core.frames import Command, Frame, Position, site_of
 from rreplay.core.history import History
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
@@ -25,7 +25,7 @@ _ORDER_ERRORS = re.compile(
 """On a contended key these come from running in the wrong order, which the merge rule mends."""
 _EXPIRED_HERE = re.compile(rb"key is missing|has expired here")
 
-_name, _key = itemgetter(0), itemgetter(1)
+_key = itemgetter(1)
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Ledger:
                 if batch is not None:
                     self._refuse_database(frame, db, commands)
                 continue
-            names = set(map(_name, commands))
+            names = names_of(commands)
             if b"@evicted" in names and batch is not None and not self.server.eviction.startswith("allkeys"):
                 commands = self._without_evictions(commands)
             contended = self.window.contended(unseen, db, commands) if unseen else set()

@@ -24,7 +24,7 @@ from rreplay.core.sweeping import Walk
 from rreplay.core.window import Frames, Rows, Window
 from rreplay.core.writes import Key
 
-BATCH_COMMANDS = 2000
+BATCH_COMMANDS = 3000
 BATCH_BYTES = 1024 * 1024
 FOLD_COMMANDS = 40_000  # about 40 ms of Redis's time
 FOLD_BYTES = 16 * 1024 * 1024
@@ -142,6 +142,20 @@ class Merger(Ledger):
             self.applied.update(batch.advanced)
             batch.advanced, self._in_flight = {}, []
         return batch
+
+    def open_ahead(self) -> None:
+        """Unpack the frames that the next batch will likely take."""
+        commands = size = 0
+        for origin, head in self.window.head.items():
+            for seq in range(head + 1, self._frames.last(origin) + 1) if origin != self.origin else ():
+                if (
+                    not (frame := self._frames.get(origin, seq))
+                    or (size := size + unpacked_size(frame)) > BATCH_BYTES
+                ):
+                    return
+                self.selector.select(frame)
+                if (commands := commands + frame.count + 1) >= BATCH_COMMANDS:
+                    return
 
     def finish(self, batch: Batch, reply: Reply) -> None:
         for db, key in reply.refused:

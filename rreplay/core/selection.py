@@ -6,14 +6,14 @@ from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple
 
-from rreplay.core.effects import EFFECTS, OWN_PREFIX, READS_OTHER_KEYS, SWEEPS
+from rreplay.core.effects import EFFECTS, OWN_PREFIX, READS_OTHER_KEYS, SWEEPS, Named
 from rreplay.core.frames import ALL_SLOTS, Command, Frame, Origin, Run, SlotRanges, site_of, unpack_part
 from rreplay.core.routing import KeyRules
 from rreplay.core.slots import shared_slots, slot_mask, slot_of, slots_of
 from rreplay.core.writes import Stamp, Write
 from rreplay.errors import UserError
 
-_CACHE_BYTES = 2 * 1024 * 1024  # of packed commands; as objects they take about five times that
+_CACHE_BYTES = 1536 * 1024  # of packed commands; as objects they take about five times that
 _name, _key = itemgetter(0), itemgetter(1)
 
 
@@ -42,11 +42,13 @@ class Selection(NamedTuple):
 NOTHING = Selection([], [])
 
 
-def _is_readable(commands: list[Command]) -> bool:
+def _readable(runs: list[Run]) -> list[Run] | None:
     try:
-        return min(map(len, commands), default=2) >= 2 and set(map(_name, commands)) <= EFFECTS.keys()
-    except TypeError:
-        return False
+        named = [(db, Named().add(commands)) for db, commands in runs]
+        known = all(min(map(len, run), default=2) >= 2 and run.names <= EFFECTS.keys() for _, run in named)
+    except (TypeError, LookupError):
+        return None
+    return [*named] if known else None
 
 
 class Opener:
@@ -63,8 +65,8 @@ class Opener:
             return self._opened[frame.origin, frame.seq][1:]
         own = site_of(frame.origin) == self.site
         parts = [p for p in frame.parts if own or p.targets is None or self.site in p.targets]
-        runs = [run for part in parts for run in unpack_part(part)]
-        if not all(_is_readable(commands) for _, commands in runs):
+        runs = _readable([run for part in parts for run in unpack_part(part)])
+        if runs is None:
             raise UserError(
                 f"frame {frame.seq} of {frame.origin} has commands unknown to this agent; upgrade it"
             )

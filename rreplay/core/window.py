@@ -15,7 +15,7 @@ from operator import itemgetter
 from typing import Protocol
 
 from rreplay.core.coalesce import Placed, by_key
-from rreplay.core.effects import NO_KEY, READS_OTHER_KEYS
+from rreplay.core.effects import NO_KEY, READS_OTHER_KEYS, names_of
 from rreplay.core.frames import Command, Frame, Origin, Position, site_of
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.writes import Floor, Stamp, Write
@@ -30,7 +30,7 @@ _CLASSES = {
 }
 """Writes of one of these classes commute with each other, so they are not even looked at."""
 
-_name, _key = itemgetter(0), itemgetter(1)
+_key = itemgetter(1)
 
 
 class Frames(Protocol):
@@ -67,7 +67,7 @@ class _RecentKeys:
 
 def _keys_of(commands: list[Command], with_sources: bool) -> dict[bytes, set[bytes]]:
     """The keys that are written, by class."""
-    names = set(map(_name, commands))
+    names = names_of(commands)
     if len(classes := {_CLASSES.get(name, _ANY) for name in names}) == 1:
         keys = {classes.pop(): set(map(_key, commands))}
     else:

@@ -5,6 +5,7 @@ replaces it, so whoever runs a batch fences every other agent and every late cop
 """
 
 import time
+from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -53,6 +54,7 @@ class Shard:
         self.homeless = False  # the own key has gone with its slot
         self.renewed_at = time.monotonic()
         self.function_errors: list[str] = []
+        self.meanwhile: Callable[[], None] = lambda: None  # work to do while Redis runs a large batch
         if self.dialect.version < (7, 0):
             version = ".".join(map(str, self.dialect.version))
             raise UserError(f"Redis at {connection.node} is version {version}; upgrade it to 7.0 or newer")
@@ -91,7 +93,9 @@ class Shard:
         if not self.is_cluster and suits(runs):
             closing = (b"EVAL", script.SEAL.source, b"0", *arguments([]))
             opening = encode_seal(seal)
-            result = await run_transaction(self.connection, self.own_key, self.nonce, opening, runs, closing)
+            result = await run_transaction(
+                self.connection, self.own_key, self.nonce, opening, runs, closing, self.meanwhile
+            )
         code = script.APPLY if batch.writes else script.SEAL
         reply, failures = result or (await self._evaluate(code, arguments(runs) + fence), [])
         self.nonce, self.renewed_at = seal.nonce, began

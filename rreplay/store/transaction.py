@@ -3,17 +3,18 @@
 The markers are the same, and WATCH stands in for the script's check of the lease.
 """
 
-from operator import itemgetter
+import asyncio
+from collections.abc import Callable
 
+from rreplay.core.effects import names_of
 from rreplay.core.frames import Command, Run
 from rreplay.store.connection import Argument, Connection, RedisError, is_large
 
 _WORTH_COMMANDS = 200
-_name = itemgetter(0)
 
 
 def suits(runs: list[Run]) -> bool:
-    names = {name for _, commands in runs for name in set(map(_name, commands))}
+    names = {name for _, commands in runs for name in names_of(commands)}
     # Fused SETs come first.
     size = sum(len(commands) + len(commands[0]) // 2 for _, commands in runs if commands)
     if any(name[:1] == b"@" for name in names):
@@ -28,6 +29,7 @@ async def run_transaction(
     seal: bytes,
     runs: list[Run],
     closing: tuple[Argument, ...],
+    meanwhile: Callable[[], None],
 ) -> tuple[bytes, list[tuple[int, Command]]] | None:
     """The closing script's reply, and a note for each command that failed. None if nothing ran."""
     # A SELECT that failed inside would send its commands to the wrong database.
@@ -40,6 +42,7 @@ async def run_transaction(
     for db, commands in runs:
         queued += [[b"select", db], *commands, [b"select", 0]] if db else commands
     connection.send_unread([[b"MULTI"], *queued, list(closing)])
+    asyncio.get_running_loop().call_soon(meanwhile)
     [replies] = await connection.pipeline([("EXEC",)])
     if not isinstance(replies, list):
         return None
