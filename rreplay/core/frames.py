@@ -4,6 +4,7 @@ A frame is a stretch of one shard's own writes. Its commands are compressed once
 in one part per set of target sites, so a relay can cut a frame without opening or renumbering it.
 """
 
+import functools
 import uuid
 import zlib
 from collections.abc import Mapping
@@ -78,6 +79,7 @@ _compress = zstandard.ZstdCompressor(level=1).compress
 _decompress = zstandard.ZstdDecompressor().decompress
 
 
+@functools.lru_cache(maxsize=1024)
 def site_uuid(site: str) -> bytes:
     return uuid.uuid5(_NAMESPACE, site).bytes
 

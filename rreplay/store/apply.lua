@@ -47,6 +47,21 @@ local function needless(c)
   return try('dump', c[2]) == c[3][1][4] and try('pexpiretime', c[2]) == tonumber(c[4])
 end
 
+local function close()
+  if db ~= 0 then call('select', 0) end
+  -- Marks this point among the keyspace events, which travel on another connection.
+  tell('listeners', own, tonumber(try('spublish', own, nonce)) or 0)
+  call('hset', own, 'end', nonce, 'at', text(now_ms()), 'notes', cmsgpack.pack(notes))
+  if #notes > 0 then call('hdel', own, 'notes') end
+end
+
+-- A bare seal is on every local write's way out, and needs none of what follows.
+local runs = cmsgpack.unpack(body)
+if #runs == 0 then
+  close()
+  return cmsgpack.pack(events)
+end
+
 local function fail(command, err)
   broken[id(command[2])] = true
   local inner = command[1] == '@derive' and command[4] or command[3]
@@ -375,7 +390,7 @@ special['@notify'] = function(c)
 end
 
 local function run_all()
-  for _, part in ipairs(cmsgpack.unpack(body)) do
+  for _, part in ipairs(runs) do
     local commands = part[2]
     local no_database = part[1] ~= db and failed(try('select', part[1]))
     local selected = db
@@ -408,10 +423,6 @@ end
 
 -- Whatever happens, the echo must be closed.
 local ok, err = pcall(run_all)
-if db ~= 0 then call('select', 0) end
--- Marks this point among the keyspace events, which travel on another connection.
-tell('listeners', own, tonumber(try('spublish', own, nonce)) or 0)
-call('hset', own, 'end', nonce, 'at', text(now_ms()), 'notes', cmsgpack.pack(notes))
-if #notes > 0 then call('hdel', own, 'notes') end
+close()
 if not ok then return redis.error_reply('the apply script failed: ' .. tostring(failed(err) or err)) end
 return cmsgpack.pack(events)
