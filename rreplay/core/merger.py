@@ -90,6 +90,7 @@ class Merger(Ledger):
             self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
         for frame in as_ran(self._frames, dict(self.applied), applied, self._shard):
             self._clock.pass_own(frame.timestamp)
+            self.window.reopen(frame)  # the stored floor may be from before this frame reopened it
             if shard_of(frame.origin) == self._shard:
                 self._enter_ran(frame)
             elif selection := self._if_needed(frame):
