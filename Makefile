@@ -21,6 +21,7 @@ bench: server
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
 soak: server
+	"$(BIN)/pytest" -q tests/soak/short_runs.py
 	"$(BIN)/python" -m tests.soak $(ARGS)
 
 server: .venv/installed

@@ -1,4 +1,4 @@
-"""Short soaks. `make soak` runs long ones."""
+"""Short soaks that `make soak` begins with. No two runs are alike, so `make test` leaves them out."""
 
 import sys
 
