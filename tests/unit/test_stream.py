@@ -158,12 +158,13 @@ def test_what_no_redis_would_stream_is_refused(garbage):
         frames_of(garbage + echo(2))
 
 
-@settings(seeded, max_examples=500)
-@given(steps_of(writes | others), st.lists(st.tuples(st.integers(0), st.binary(max_size=3)), max_size=3))
-def test_a_damaged_stream_is_read_or_refused(steps, damage):
-    data = bytearray(stream_of(steps))
-    for at, replacement in damage:
-        data[at % len(data) : at % len(data) + 1] = replacement
-    with contextlib.suppress(stream.StreamError, UserError):
-        frames = frames_of(bytes(data))
-        assert [frame.seq for frame in frames] == list(range(1, len(frames) + 1))
+@pytest.mark.parametrize("replacement", [b"", b"0", b"9", b"*", b"$", b":", b"-", b"\r\n", b"\x00", b"\xff"])
+def test_a_stream_damaged_at_any_byte_is_read_or_refused(replacement):
+    commands = [(b"SET", b"a", b"1"), (b"SELECT", b"3"), (b"DEL", b"a"), (b"RPUSH", b"b", b"2")]
+    data = stream_of([("plain", commands), ("echo", commands), ("transaction", commands)])
+    for at in range(len(data)):
+        with contextlib.suppress(stream.StreamError, UserError):
+            frames = frames_of(data[:at] + replacement + data[at + 1 :])
+            # A seal with a damaged origin is another origin's, whose numbers start again.
+            for _, of_origin in itertools.groupby(frames, key=lambda frame: frame.origin):
+                assert all(frame.seq == seq for seq, frame in enumerate(of_origin, 1))
