@@ -1,5 +1,8 @@
 """The smallest forms of what the soak has found."""
 
+import resource
+import sys
+
 import pytest
 
 from rreplay.backlog import BacklogReader
@@ -77,3 +80,23 @@ def test_an_agent_that_starts_with_a_damaged_frame_in_its_window_loses_no_job(la
     group.heal()
     assert group.wait_equal()[0, b"jobs"].value == [*before, b"damaged", b"last"]
     assert "is damaged on disk" in a.agent.log()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets the limits of another process")
+def test_an_agent_outlives_a_conflict_on_a_full_disk(lab):
+    a, b, c = group = lab.sites("a", "b", "c")
+    group.barrier()
+    group.isolate(c)  # so that the conflict stays in the window
+    group.cut(a, b)
+    for site in (b, a):
+        stamped(site, f"SET k {site}")
+    group.heal(a, b)
+    group.wait_equal(sites=[a, b])
+    limits = resource.prlimit(b.agent.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(b.agent.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
+    attached = b.client().info()["sync_partial_ok"]
+    b.client().client_kill_filter(_type="replica")  # a new term must write its window again
+    b.agent.wait_for(lambda: b.client().info()["sync_partial_ok"] > attached + 2, 30, "to keep trying")
+    resource.prlimit(b.agent.pid, resource.RLIMIT_FSIZE, limits)
+    group.heal()
+    assert group.wait_equal()[0, b"k"].value == b"a"
