@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rreplay.core.frames import SlotRanges
 from rreplay.core.reports import Report
-from rreplay.core.slots import shared_slots, without
+from rreplay.core.slots import shared_slots, united, without
 
 LIVE = "live"
 SHARING = "sharing"  # it has the group's data, and ships what the group lacks
@@ -75,6 +75,7 @@ def plan(
     peers = [peer for peer in peers if shared_slots(peer.report.slots, me.slots)]
     if not any(peer.reachable for peer in peers):
         return "another site to be reachable"
+    unclaimed = without(me.slots, united(*(peer.report.slots for peer in peers)))
     if me.phase == WAITING:
         # A site that has never held a key is no reason to send everything through the rings.
         peers = [p for p in peers if p.group or p.report.phase != LIVE or any(p.report.applied.values())]
@@ -92,6 +93,8 @@ def plan(
             missing = without(missing, slots)
     if not missing:
         return Plan(donors, group, founds=False)
+    if donors and unclaimed:
+        return f"site {donors[0][0].site} to finish moving slots"
 
     for peer in peers:
         report = peer.report

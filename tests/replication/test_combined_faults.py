@@ -1,9 +1,11 @@
 """The smallest forms of what the soak has found."""
 
+import re
 import resource
 import sys
 
 import pytest
+from redis.crc import key_slot
 
 from rreplay.backlog import BacklogReader
 from rreplay.core.frames import unpack_part
@@ -100,3 +102,18 @@ def test_an_agent_outlives_a_conflict_on_a_full_disk(lab):
     resource.prlimit(b.agent.pid, resource.RLIMIT_FSIZE, limits)
     group.heal()
     assert group.wait_equal()[0, b"k"].value == b"a"
+
+
+def test_a_refill_from_a_cluster_misses_no_key_of_a_moving_slot(lab):
+    a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    (source, target), slot = a.masters(), key_slot(b"b")
+    a.client().mset({"{b}moved": 1, "{b}stays": 1})
+    group.barrier()
+    target.admin.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", a.redis.node_id(source))
+    source.admin.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", a.redis.node_id(target))
+    source.admin.migrate("127.0.0.1", target.port, ["{b}moved"], 0, 30_000)
+    logged = len(b.agent.log())
+    b.client().flushall()
+    wait_until(lambda: re.search("took|tried again|needs a full sync", b.agent.log()[logged:]))
+    a.redis.move_slots([slot], target)
+    assert group.wait_equal().keys() == {(0, b"{b}moved"), (0, b"{b}stays")}
