@@ -96,9 +96,10 @@ class Ledger:
             self._sweep_histories(selection.sweeps, ran=True)
             swaps = [sweep for sweep in selection.sweeps if sweep.name == b"@fetch"]
             self._walks += [Walk(swap, self.server.databases, self.window.floor) for swap in swaps]
-            self._enter(frame, selection, None)
+            # First, so that the histories which it makes get this frame's writes too.
             for db, commands in selection.runs if self._derived else ():
                 self._spoil_derived(db, set(map(_key, commands)))
+            self._enter(frame, selection, None)
         self.window.enter(frame)
         self.applied[frame.origin] = frame.seq
 

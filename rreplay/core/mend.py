@@ -85,7 +85,9 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
     start = right.start
     replayable = bool(start and start.kind is not Kind.DERIVE and start.timestamp >= history.replayable_after)
     unsure, history.unsure = history.unsure, False
-    if unsure and start and replayable and _may_be_displaced(start, history):
+    # A replay would bring back what clients here have taken since. A census settles those instead.
+    consumed = unsure and any(write.kind is Kind.TAKE and moment.is_own(write) for write in right.rest)
+    if unsure and not consumed and start and replayable and _may_be_displaced(start, history):
         history.lacking = True
 
     if history.outlived and start and start.kind is Kind.NOTICE and not right.rest:

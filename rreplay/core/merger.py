@@ -99,6 +99,7 @@ class Merger(Ledger):
             self.window.enter(frame)
             self.applied[frame.origin] = frame.seq
             self.contests.land()
+            self._derived = []
             yield
         self.applied.update(applied)
         self.window.head.update(applied)

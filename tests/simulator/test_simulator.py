@@ -26,6 +26,10 @@ def test_promise_holds_on_large_graphs(runner, sites):
     runner.run(scenarios.queues_lose_nothing, seed=sites, sites=sites)
 
 
+def test_a_spoiled_derived_key_keeps_the_writes_of_the_frame_that_spoiled_it(runner):
+    runner.run(scenarios.every_command_converges, seed=197)
+
+
 def test_a_seed_gives_the_same_run_again(runner, capsys):
     traces = []
     for _ in range(2):
