@@ -118,6 +118,7 @@ class StreamReader:
         if buffer[0] == ord("*") and not self._reader.has_data():
             if self.offset >= self._cut_at and not self._in_transaction:
                 self._cut_at = self.offset + CHUNK_BYTES
+                self._reader = _new_reader()  # the old one keeps a buffer as large as its last value
                 yield Cut(self.offset)
             if _OPENING.startswith(buffer[: len(_OPENING)]) and self._open_echo():
                 return
