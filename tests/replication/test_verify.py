@@ -134,6 +134,7 @@ def test_a_backup_is_restored_everywhere(new_pair):
     a, b = group = new_pair()
     a.client().mset({"changed": "old", "deleted": 1})
     backup = group.wait_equal()
+    wait_until(lambda: not a.redis.admin.info("persistence")["rdb_bgsave_in_progress"])
     a.client().save()
     a.client().delete("deleted")
     b.client().mset({"changed": "new", "added": 1})
