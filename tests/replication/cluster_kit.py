@@ -5,6 +5,7 @@ import random
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import redis
 
@@ -21,6 +22,7 @@ class Counting(threading.Thread):
         super().__init__(daemon=True)
         self.site, self.keys = site, keys
         self.acknowledged, self.in_doubt = set(), set()
+        self.last_acknowledged = None
         self.stopping = threading.Event()
 
     def run(self):
@@ -33,6 +35,7 @@ class Counting(threading.Thread):
                 client = client or self.site.client()
                 client.eval(_COUNT, 1, *write)
                 self.acknowledged.add(write)
+                self.last_acknowledged = write
             except _FAULTS:
                 self.in_doubt.add(write)
                 client = None
@@ -54,6 +57,12 @@ class Counters:
 
     def check(self, may_lose=False):
         """`may_lose` is for a master that was killed with writes that it had sent to nobody."""
+        # A barrier goes through the new master, so it can overtake the old one's last writes.
+        for client in () if may_lose else self.clients:
+            if client.last_acknowledged:
+                wait_until(
+                    partial(client.site.client().hexists, *client.last_acknowledged), 40, "the last write"
+                )
         self.group.wait_equal(40)
         assert full_syncs(self.group) == []
         acknowledged = set().union(*(client.acknowledged for client in self.clients))
