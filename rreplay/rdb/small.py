@@ -87,7 +87,8 @@ def take_small_keys(cursor: Cursor, batch: Keys, deadline_ms: int | None, templa
                 strings.append((key, value, deadline_ms))
             else:
                 at = start
-                if type_byte == QUICKLIST and size == 1:
+                if type_byte == QUICKLIST and size == 1 and data[at + 1] < 0x40:
+                    # One node, after its kind, which is written as a length.
                     at += 2
                     size = data[at]
                 elif type_byte == PLAIN_SET and 0 < size < 0x40:
@@ -149,6 +150,11 @@ def small_body(cursor: Cursor, type_byte: int, rdb_version: int, templates: Temp
                 parts.append(part)
     except Incomplete:
         if cursor.need + cursor.expansion > limit:
+            return None
+        raise
+    except RdbError:
+        # Had the bytes come slowly, the value would have been found big before it was found damaged.
+        if cursor.position + cursor.expansion > limit:
             return None
         raise
     if cursor.position + cursor.expansion > limit:

@@ -8,11 +8,10 @@ import random
 import struct
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from rreplay import rdb
 from rreplay.lab import Lab
@@ -27,7 +26,7 @@ INTEGERS = [
     sign * ((1 << bits) + step) for bits in (0, 7, 12, 15, 23, 31, 62) for sign in (1, -1) for step in (-1, 0)
 ]
 AWKWARD = [b"", b"\xff\x00\r\n", b"007", b"-0", *(b"%d" % number for number in INTEGERS)]
-seeded = settings(derandomize=True, deadline=None, max_examples=400, suppress_health_check=list(HealthCheck))
+TELLING_BYTES = b"\x00\x01\x02\x3f\x40\x7f\x80\x81\xc0\xc1\xc2\xc3\xf8\xf9\xfc\xfe\xff"
 
 
 @pytest.fixture(scope="module")
@@ -516,68 +515,73 @@ def test_a_payload_with_a_bad_checksum_is_not_restamped():
         rdb.restore_commands(b"k", payload, REDIS_7_0)
 
 
-@pytest.fixture(scope="module")
-def sample(servers):
-    """A small RDB, and bodies of every type with their RDB versions."""
-    client = emptied(servers[0])
-    fill(client, 3)
-    client.delete(*(b"string:" + item for item in AWKWARD[6:]))
-    client.sadd("long members", b"m" * 70)
-    client.hset("long values", "field", b"v" * 70)
-    client.zadd("long scored members", {b"z" * 70: 1})
-    client.save()
-    bodies = [(client.dump(key)[:-10], dialect(client).rdb_version) for key in sorted(client.keys())]
-    bodies += EXPIRING_HASHES + [(body, 9) for body in LEGACY_BODIES.values()]
-    return (servers[0].directory / "dump.rdb").read_bytes(), bodies
+@pytest.fixture(params=["redis-7.0", "redis-8.6", "valkey-9.1"])
+def sample(request):
+    """A small RDB of every type. It is stored, because no server writes the same bytes twice."""
+    return (Path(__file__).parent / "rdb_samples" / f"{request.param}.rdb").read_bytes()
 
 
 def test_a_file_reads_the_same_byte_by_byte(sample):
-    assert outcome(sample[0], 1) == outcome(sample[0])
+    assert outcome(sample, 1) == outcome(sample)
+    assert outcome(sample)[1][-1] == msgspec.msgpack.encode(rdb.End(checked=True))
 
 
 def test_a_file_cut_anywhere_is_refused(sample):
-    for size in range(len(sample[0])):
+    for size in range(len(sample)):
         with pytest.raises(rdb.RdbError, match="cut short"):
-            list(read(sample[0][:size]))
+            list(read(sample[:size]))
 
 
-edits = st.lists(
-    st.tuples(st.integers(0, 1 << 16), st.integers(0, 2), st.binary(max_size=3)), min_size=1, max_size=3
-)
-
-
-def edited(data, changes):
-    for position, dropped, added in changes:
-        position %= len(data) + 1
-        data = data[:position] + added + data[position + dropped :]
+def edited(data, chance):
+    for _ in range(chance.randint(1, 3)):
+        position = chance.randint(0, len(data))
+        added = bytes(
+            chance.choice([chance.randrange(256), chance.choice(TELLING_BYTES)])
+            for _ in range(chance.randint(0, 3))
+        )
+        data = data[:position] + added + data[position + chance.randint(0, 2) :]
     return data
 
 
-@seeded
-@given(changes=edits, step=st.sampled_from([1, 7, 100]))
-def test_a_damaged_file_is_refused_the_same_however_it_is_fed(sample, changes, step):
-    data = edited(sample[0], changes)
-    keys, seen = outcome(data)
-    assert (keys, seen) == outcome(data, step)
-    assert data.startswith(sample[0]) or isinstance(seen[-1], str)
+def test_a_damaged_file_is_refused_the_same_however_it_is_fed(sample):
+    chance = random.Random(1)
+    for _ in range(150):
+        data = edited(sample, chance)
+        keys, seen = outcome(data)
+        assert (keys, seen) == outcome(data, chance.choice([1, 7, 100]))
+        assert data.startswith(sample) or isinstance(seen[-1], str)
 
 
-@settings(seeded, max_examples=1500)
-@given(index=st.integers(0, 255), changes=edits, type_byte=st.none() | st.integers(0, 33))
-def test_a_damaged_payload_raises_nothing_but_a_one_line_error(sample, index, changes, type_byte):
-    body, rdb_version = sample[1][index % len(sample[1])]
-    if type_byte is not None:
-        body = bytes([type_byte]) + body[1:]
-    payload = rdb.payload_of(edited(body, changes), rdb_version)
+@pytest.mark.parametrize("kind", [b"\x02", b"\x40\x02", b"\x80\x00\x00\x00\x02", b"\xc0"])
+def test_the_kind_of_a_list_node_is_read_as_a_length(kind):
+    data = rdb_file(b"\x12\x01k\x01" + kind + listpack(b"a"), b"\x00\x01l\x01v")
+    assert outcome(data) == outcome(data, 1)
+    assert [key for _, key, _, _ in outcome(data)[0]] == ([] if kind == b"\xc0" else [b"k", b"l"])
+
+
+def test_damage_late_in_a_big_key_is_refused_the_same_however_it_is_fed():
+    data = rdb_file(b"\x02\x01k\x04" + encode_string(bytes(300_000)) * 3 + b"\x90")
+    assert outcome(data) == outcome(data, 1000)
+
+
+def test_a_damaged_payload_raises_nothing_but_a_one_line_error(sample):
+    (keys,) = (event for event in read(sample) if isinstance(event, rdb.Keys))
+    bodies = [(body, keys.rdb_version) for _, body, _ in keys.bodies]
+    bodies += [(rdb.string_body(value), keys.rdb_version) for _, value, _ in keys.strings]
+    bodies += EXPIRING_HASHES + [(body, 9) for body in LEGACY_BODIES.values()]
 
     def rebuild(payload):
         return rdb.restore_commands(b"k", payload, replace(REDIS_7_0, rdb_version=0))
 
-    for function in (rdb.payload_type, rdb.payload_digest, rdb.list_elements, rdb.zset_members, rebuild):
-        try:
-            function(payload)
-        except rdb.RdbError as error:
-            assert "\n" not in str(error)
+    chance = random.Random(1)
+    for body, rdb_version in bodies * 20:
+        type_byte = chance.choice([body[0], chance.randint(0, 33)])
+        payload = rdb.payload_of(edited(bytes([type_byte]) + body[1:], chance), rdb_version)
+        for function in (rdb.payload_type, rdb.payload_digest, rdb.list_elements, rdb.zset_members, rebuild):
+            try:
+                function(payload)
+            except rdb.RdbError as error:
+                assert "\n" not in str(error)
 
 
 def test_a_stream_with_idempotent_producers_arrives(source, target, save):
