@@ -18,7 +18,8 @@ from rreplay.lab.servers import server_binary
 
 Figures = dict[str, dict[str, Result]]  # by row, then system
 
-_LINE = "{:15} {:9} {:>8} {:>8} {:>6} {:>8} {:7} {:>7}  {}"
+_LINE = "{:15} {:9} {:>8} {:>8} {:>6} {:>8} {:7} {:>7} {:>6}  {}"
+_COSTS = ("peak MB", "CPU s")  # of the largest agent, and of all agents together over a whole run
 
 
 def main() -> int:
@@ -28,7 +29,7 @@ def main() -> int:
     server = subprocess.check_output([server_binary(), "--version"], text=True).partition(" sha=")[0]
     setting = f"{server}, Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores"
     print(f"{setting}; medians of {options.runs} at scale {options.scale:g}\n")
-    print(_LINE.format("row", "unit", "redis", "rreplay", "ratio", "target", "", "peak MB", "").rstrip())
+    print(_LINE.format("row", "unit", "redis", "rreplay", "ratio", "target", "", *_COSTS, "").rstrip())
     figures: Figures = {}
     failed = False
     for row in rows:
@@ -84,6 +85,7 @@ def _run(
                     raise AssertionError(f"the sites agree, but not with the first run of {systems[0].name}")
                 if system.agents and sys.platform == "linux":
                     result.details["peak MB"] = max(agent.peak_memory() for agent in system.agents) / 2**20
+                    result.details["CPU s"] = sum(agent.cpu_seconds() for agent in system.agents)
                 results[kind.name].append(result)
             except Exception as error:  # one broken row must not cost the others their figures
                 errors[kind.name] = "\n".join([repr(error), *(agent.log_tail(10) for agent in lab.agents)])
@@ -108,14 +110,14 @@ def _describe(row: Row, figures: Figures) -> str:
         base = figures.get(row.versus, {}).get("rreplay")
         judged = ours.value / base.value if ours and base else None
         notes.append(f"{_number(judged)}x rreplay's {row.versus}" if base else f"compare with {row.versus}")
-        if ours and base and row.shape.sites > 2:
+        if ours and base and row.shape.sites > 2 and not row.shape.withheld:
             cost = (1000 / ours.value - 1000 / base.value) / (row.shape.sites - 2)
             notes.append(f"{_number(cost)} us a write for each added site")
     for name, result in results.items():
         if name not in ("redis", "rreplay"):
             relative = f" ({result.value / native.value:.2f}x)" if native and not row.absolute else ""
             notes.append(f"{name} {_number(result.value)}{relative}")
-        if shown := [f"{key} {_number(value)}" for key, value in result.details.items() if key != "peak MB"]:
+        if shown := [f"{key} {_number(value)}" for key, value in result.details.items() if key not in _COSTS]:
             notes.append(f"{name}: {', '.join(shown)}")
     target = verdict = ""
     if row.target is not None:
@@ -125,8 +127,8 @@ def _describe(row: Row, figures: Figures) -> str:
                 "met" if (judged >= row.target if row.more_is_better else judged <= row.target) else "MISSED"
             )
     values = map(_number, [native.value if native else None, ours.value if ours else None, ratio])
-    peak = _number(ours.details.get("peak MB") if ours else None)
-    return _LINE.format(row.name, row.unit, *values, target, verdict, peak, "; ".join(notes)).rstrip()
+    costs = (_number(ours.details.get(name) if ours else None) for name in _COSTS)
+    return _LINE.format(row.name, row.unit, *values, target, verdict, *costs, "; ".join(notes)).rstrip()
 
 
 def _number(value: float | None) -> str:

@@ -7,6 +7,7 @@ from xxhash import xxh3_64_intdigest
 from rreplay.lab import Deployment
 from rreplay.lab.contents import pipelined, scan
 
+_MARKER = b"marker:"
 _DEADLINES = """
 local deadlines = {}
 for i, key in ipairs(ARGV) do deadlines[i] = redis.call('PEXPIRETIME', key) end
@@ -22,11 +23,11 @@ class Digest(NamedTuple):
     deadlines: int
 
 
-def digest(site: Deployment, with_deadlines: bool) -> Digest:
+def digest(site: Deployment, with_deadlines: bool, ignored: bytes = _MARKER) -> Digest:
     count = values = deadlines = 0
     for master in site.masters():
         for db, connection, keys in scan(master):
-            if not (keys := [key for key in keys if not key.startswith(b"marker:")]):
+            if not (keys := [key for key in keys if not key.startswith((_MARKER, ignored))]):
                 continue
             count += len(keys)
             [digests] = pipelined(connection, [("DEBUG", "DIGEST-VALUE", *keys)])
@@ -39,8 +40,15 @@ def digest(site: Deployment, with_deadlines: bool) -> Digest:
     return Digest(count, values, deadlines)
 
 
-def require_equal(sites: list[Deployment], with_deadlines: bool) -> Digest:
-    """Reads once, the farthest site first, so a run that stopped its clock early gets no time to catch up."""
+def require_equal(sites: list[Deployment], with_deadlines: bool, withheld: bytes = b"") -> Digest:
+    """Reads once, the farthest site first, so a run that stopped its clock early gets no time to catch up.
+
+    The last site must have all but the keys that start with `withheld`, if that is given.
+    """
+    if withheld:
+        *sites, last = sites
+        if digest(last, with_deadlines) != digest(sites[0], with_deadlines, withheld):
+            raise AssertionError(f"the last site differs from the first less its {withheld!r} keys")
     digests = [digest(site, with_deadlines) for site in reversed(sites)]
     if len(set(digests)) > 1:
         raise AssertionError(f"the sites differ; they hold {[each.keys for each in reversed(digests)]} keys")

@@ -1,13 +1,14 @@
 """Send commands that were encoded beforehand, so that the sender takes little of the machine."""
 
 import contextlib
+import selectors
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from random import Random
 
 import hiredis
@@ -51,6 +52,26 @@ def _send(server: Server, load: bytes | bytearray, marker_key: str) -> None:
     with _pipeline(server) as connection:
         connection.sendall(load)
         connection.sendall(pack_command(("SET", marker_key, 1)))
+
+
+def send_singly(server: Server, commands: Sequence[bytes], clients: int) -> None:
+    """Each client has one command in flight. Every reply is one short line, so one read gets it whole."""
+    with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
+        unsent = iter(commands)
+        for command in islice(unsent, clients):
+            connection = stack.enter_context(socket.create_connection((LOOPBACK, server.port), TIMEOUT))
+            selector.register(connection, selectors.EVENT_READ, connection)
+            connection.sendall(command)
+        while selector.get_map():
+            if not (answered := selector.select(TIMEOUT)):
+                raise TimeoutError("the server does not answer")
+            for key, _ in answered:
+                if not (reply := key.data.recv(256)).startswith((b"+", b":")):
+                    raise RuntimeError(f"the server refused a command: {reply!r}")
+                if command := next(unsent, b""):
+                    key.data.sendall(command)
+                else:
+                    selector.unregister(key.data)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import measures as m
+from benchmarks import operations as o
 from benchmarks import workloads as w
 from benchmarks.measures import MILLION, Result
 from benchmarks.systems import Shape, System
@@ -39,6 +40,9 @@ def _sync(workload: w.Workload, count: int) -> Callable[[System, float], Result]
 
 _BOTH = Shape(all_write=True)
 _FAR = Shape(proxied=True, delay=0.04)
+_FILTERED = Shape(settings={"filter": {"exclude": ["set:*"]}}, withheld=b"set:")
+_ROUTED = Shape(3, settings={"routes": [{"keys": "set:*", "sites": ["site0", "site1"]}]}, withheld=b"set:")
+_SMALL_RINGS = Shape(settings={"backlog_size": "64mb"})  # five million writes go round one
 
 ROWS = [
     Row("set", _rate(w.strings), target=0.7),
@@ -65,6 +69,9 @@ ROWS = [
     Row("scripts", _rate(w.scripts), target=0.3),
     Row("values-10b", _rate(w.sized(10, MILLION)), target=0.3),
     Row("values-1mb", _rate(w.sized(1 << 20, 1000), 200), target=0.3),
+    Row("unpipelined", m.unpipelined),
+    Row("expiry-storm", m.expiry_storm, once=True),
+    Row("filters", _rate(w.mixed), versus="mixed", shape=_FILTERED, agents_only=True),
     Row("conflicts-10", _rate(w.contended(10)), shape=_BOTH),
     Row("conflicts-100", _rate(w.contended(100)), shape=_BOTH),
     Row("hot-key", partial(m.bystander_lag, conflict=w.hot_key), "ms max", 100, True, shape=_BOTH),
@@ -78,14 +85,27 @@ ROWS = [
     ),
     Row("chain-3-hops", _rate(w.mixed), versus="mixed", shape=Shape(sites=4, chain=True)),
     Row("mesh-3", _rate(w.mixed), versus="mixed", shape=Shape(sites=3)),
+    Row("routes", _rate(w.mixed), versus="mesh-3", shape=_ROUTED, agents_only=True),
     Row("mesh-5", _rate(w.mixed), versus="mixed", shape=Shape(sites=5)),
     Row("first-sync-1m", _sync(w.distinct_keys, MILLION), target=0.3),
-    Row("verify-1m", partial(m.verify, count=MILLION), target=200, absolute=True, agents_only=True),
-    Row("peer-down", m.peer_down, "MB", 150, True, agents_only=True, once=True),
+    Row("verify-1m", partial(o.verify, count=MILLION), target=200, absolute=True, agents_only=True),
+    Row("peer-down", o.peer_down, "MB", 150, True, agents_only=True, once=True),
+    Row("drain-10m", o.drain, versus="mixed", agents_only=True, once=True),
+    Row(
+        "restart-full",
+        partial(o.restart, peer_away=False),
+        "s",
+        shape=_SMALL_RINGS,
+        agents_only=True,
+        once=True,
+    ),
+    Row("restart-behind", partial(o.restart, peer_away=True), "s", agents_only=True, once=True),
+    Row("repair", o.repair, agents_only=True, once=True),
+    Row("commands", o.commands, "s max", shape=_BOTH, agents_only=True, once=True),
     *(
         Row(name, m.idle, "% core", 1, True, shape=Shape(shards=n, proxied=True), agents_only=True, once=True)
         for name, n in (("idle", 1), ("idle-3-shards", 3), ("idle-30-shards", 30))
     ),
     Row("first-sync-10m", _sync(w.distinct_keys, 10 * MILLION), target=0.3, once=True),
-    Row("verify-10m", partial(m.verify, count=10 * MILLION), "k/s", 200, True, agents_only=True, once=True),
+    Row("verify-10m", partial(o.verify, count=10 * MILLION), "k/s", 200, True, agents_only=True, once=True),
 ]

@@ -2,9 +2,11 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from rreplay.lab import Agent, Deployment, Lab, Server, wait_until
 from rreplay.lab.host import LOOPBACK, Process
@@ -19,6 +21,8 @@ class Shape:
     all_write: bool = False
     proxied: bool = False  # counts bytes, at some cost in CPU
     delay: float = 0  # seconds each way; needs `proxied`
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of every agent
+    withheld: bytes = b""  # the settings keep keys with this prefix from the last site
 
 
 class System(ABC):
@@ -98,6 +102,7 @@ class Rreplay(System):
             *names,
             links=pairwise(names) if shape.chain else None,
             redis=dict(zip(names, self.sites, strict=True)),
+            settings=shape.settings,
             cuttable=shape.proxied,
             start=False,
         )

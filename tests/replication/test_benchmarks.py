@@ -30,3 +30,13 @@ def test_a_load_split_over_shards_leaves_the_same_values_as_on_one_server(lab):
     loads = zip(cluster.masters(), encode(workloads.mixed, 3000, shards=3), strict=True)
     send_all([(master, load, marker("marker", n, 3)) for n, (master, load) in enumerate(loads)])
     assert require_equal([cluster], with_deadlines=True).values == expected
+
+
+def test_the_check_notices_a_withheld_key_that_arrived(lab):
+    servers = [lab.redis(), lab.redis()]
+    servers[0].admin.mset({"set:1": 1, "other": 1})
+    servers[1].admin.set("other", 1)
+    assert require_equal(servers, with_deadlines=True, withheld=b"set:").keys == 2
+    servers[1].admin.set("set:1", 1)
+    with pytest.raises(AssertionError, match="differs"):
+        require_equal(servers, with_deadlines=True, withheld=b"set:")
