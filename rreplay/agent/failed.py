@@ -12,8 +12,8 @@ from rreplay.agent.feature import Feature
 from rreplay.agent.term import Term
 from rreplay.agent.text import escape
 from rreplay.core.frames import Position, shard_of, unpack_part
+from rreplay.core.globs import matcher
 from rreplay.core.refusals import Entry, key_id
-from rreplay.core.routing import matcher
 from rreplay.core.writes import Conflict, Stamp
 from rreplay.link import CallError
 from rreplay.repair.losers import Losers, read_values

@@ -11,7 +11,8 @@ from rreplay.agent.feature import Feature
 from rreplay.agent.term import Term
 from rreplay.core.effects import OWN_PREFIX
 from rreplay.core.frames import Position, covers, site_of
-from rreplay.core.routing import KeyRules, matcher
+from rreplay.core.globs import matcher
+from rreplay.core.routing import KeyRules
 from rreplay.core.slots import slot_mask, slot_of
 from rreplay.errors import UserError
 from rreplay.link.calls import CallError

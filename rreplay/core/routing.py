@@ -1,7 +1,5 @@
 """Which sites a write goes to: filters, routes, flushes and channels."""
 
-import fnmatch
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,28 +7,13 @@ import msgspec
 
 from rreplay.core.effects import OWN_PREFIX, READS_OTHER_KEYS, SWEEPS
 from rreplay.core.frames import Command, Run
+from rreplay.core.globs import matcher
 
 Targets = tuple[str, ...] | None
 """Site names. None is every site, and no name is a write that stays where it was made."""
 
 SENTINEL_CHANNEL = b"__sentinel__:hello"
 _REQUESTS = frozenset({b"@want", b"@failed"})  # all that leaves a read-only site
-
-
-def _translate(glob: str) -> bytes:
-    """Redis's glob as fnmatch spells it. Latin-1 keeps one character per byte."""
-
-    def respell(match: re.Match[str]) -> str:
-        if match[1] is not None:
-            return f"[{match[1]}]" if match[1] in "*?[" else match[1]
-        return "[!"
-
-    text = re.sub(r"\\(.)|\[\^", respell, glob.encode().decode("latin-1"), flags=re.DOTALL)
-    return fnmatch.translate(text).encode("latin-1")
-
-
-def matcher(globs: Iterable[str]) -> Callable[[bytes], object]:
-    return re.compile(b"|".join(map(_translate, globs)) or rb"(?!)").match
 
 
 def _swept(db: int, command: Command) -> tuple[int, ...]:

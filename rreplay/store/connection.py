@@ -66,7 +66,7 @@ class _Unread:
 class Connection(asyncio.Protocol):
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.on_message: Callable[[list[Any]], None] | None = None  # replies that no call waits for
+        self.on_message: Callable[[Any], None] | None = None  # replies that no call waits for, then `error`
         self.on_close: Callable[[], None] | None = None
         self.error: Exception | None = None
         self._reader = hiredis.Reader(replyError=RedisError, notEnoughData=_INCOMPLETE)
@@ -131,10 +131,13 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
             while self._waiting:
                 self._deliver(self.error)
+            self._deliver(self.error)
             if self.on_close:
                 self.on_close()
 
     def send(self, *command: Argument) -> None:
+        if self.error:
+            raise self.error  # uvloop would raise RuntimeError
         self.transport.write(_pack(command))
 
     def send_unread(self, commands: list[list[Any]]) -> None:

@@ -10,6 +10,7 @@ from rreplay.store.connection import CALL_TIMEOUT_S, Connection, RedisError
 Events = Counter[tuple[int, bytes, Verdict]]
 
 _SETTING = "notify-keyspace-events"
+_MOST_DIGITS = 10
 _VERDICTS = {b"expired": Verdict.EXPIRED, b"evicted": Verdict.EVICTED, b"hexpired": Verdict.EXPIRED}
 
 
@@ -47,8 +48,8 @@ class Listener:
     def _on_message(self, message: Any) -> None:
         match message:
             case [b"pmessage", _, channel, key]:
-                db, _, event = channel.removeprefix(b"__keyevent@").partition(b"__:")
-                if db.isdigit():
+                db, _, event = channel.removeprefix(b"__keyevent@").rpartition(b"__:")
+                if db.isdigit() and len(db) <= _MOST_DIGITS:  # clients can publish on these channels too
                     self._events[~int(db) if event == b"hexpired" else int(db), key, _VERDICTS[event]] += 1
             case [b"smessage", _, nonce]:
                 self._marked[nonce] = self._events if self._complete and self.enabled else None
@@ -58,6 +59,8 @@ class Listener:
                     del self._marked[next(iter(self._marked))]
             case [b"psubscribe", *_]:
                 self._patterns += 1
+            case Exception():
+                self._arrived.set()
 
     def unclaimed(self) -> Events | None:
         """The events that no batch has taken, for a master that runs no more batches."""
@@ -67,7 +70,8 @@ class Listener:
     async def until(self, nonce: bytes) -> Events | None:
         """The events between the end of the batch before and the end of this one, if none was missed."""
         async with asyncio.timeout(CALL_TIMEOUT_S):
-            while nonce not in self._marked:
+            # Redis drops a subscriber that falls behind by `client-output-buffer-limit pubsub`.
+            while nonce not in self._marked and not self.connection.error:
                 self._arrived.clear()
                 await self._arrived.wait()
-        return self._marked.pop(nonce)
+        return self._marked.pop(nonce, None)

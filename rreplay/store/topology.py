@@ -17,6 +17,10 @@ from rreplay.store.connection import Connection, Node, RedisError
 _ANSWER_S = 1.0
 
 
+class _UnknownMaster(UserError):
+    """Final only if the other Sentinels say so too: one that was reset or is new knows no master."""
+
+
 class Master(NamedTuple):
     shard: str  # stays the same through failovers
     node: Node
@@ -50,7 +54,7 @@ class Seat(NamedTuple):
 def _tls_context(files: RedisTls, _modified: tuple[int, ...]) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=files.ca_file)
     if files.cert_file:
-        context.load_cert_chain(files.cert_file, files.key_file)
+        context.load_cert_chain(files.cert_file, files.key_file, password="")  # never prompt
     return context
 
 
@@ -62,7 +66,7 @@ def node_at(address: Address, config: Config) -> Node:
             tls = _tls_context(files, tuple(path.stat().st_mtime_ns for path in paths))
         except OSError as error:
             raise UserError(
-                f"cannot load the files of [redis_tls]: {error}; give readable PEM files"
+                f"cannot load the files of [redis_tls]: {error}; give readable, unencrypted PEM files"
             ) from None
     return Node(address, redis.username, redis.password, tls)
 
@@ -111,14 +115,14 @@ class Locator:
 
     async def seats(self, config: Config) -> list[Seat]:
         self._learn(config.redis.addresses)
-        for attempts_left in reversed(range(len(self._addresses))):
+        errors: list[Exception] = []
+        for _ in range(len(self._addresses)):
             try:
                 return await self._ask(config)
-            except (OSError, RedisError):
+            except (OSError, RedisError, _UnknownMaster) as error:
                 self.close()
-                if not attempts_left:
-                    raise
-        raise ConnectionError("there is no address to ask")
+                errors.append(error)
+        raise next((error for error in reversed(errors) if not isinstance(error, _UnknownMaster)), errors[-1])
 
     def _learn(self, addresses: tuple[Address, ...]) -> None:
         known = set(self._addresses)
@@ -142,13 +146,14 @@ class Locator:
     async def _ask_cluster(self, connection: Connection, config: Config) -> list[Seat]:
         seats, addresses = [], []
         members = _members(await connection.call("CLUSTER", "NODES", timeout=_ANSWER_S))
-        for node_id, announced, flags, _, _, _, epoch, _, slots in members:
-            if "handshake" in flags or "noaddr" in flags:
+        for node_id, announced, flag_list, _, _, _, epoch, _, slots in members:
+            flags = set(flag_list.split(","))
+            if flags & {"handshake", "noaddr"}:
                 continue
             addresses.append(address := _address(announced, connection.node))
             if "master" in flags:
-                node = node_at(address, config)
-                seats.append(Seat(node, node_id, _layout(slots), int(epoch), "fail" in flags))
+                node, failing = node_at(address, config), bool(flags & {"fail", "fail?"})
+                seats.append(Seat(node, node_id, _layout(slots), int(epoch), failing))
         self._addresses = deque(address for address in self._addresses if address in addresses)
         self._learn(tuple(addresses))
         owners = [seat for seat in seats if seat.layout.owned]
@@ -166,7 +171,7 @@ class Locator:
             "SENTINEL", "GET-MASTER-ADDR-BY-NAME", redis.master_name or "", timeout=_ANSWER_S
         )
         if reply is None:
-            raise UserError(
+            raise _UnknownMaster(
                 f"the Sentinel at {self._connection.node} watches no master named {redis.master_name!r}; "
                 "correct the name at the end of `redis`"
             )
