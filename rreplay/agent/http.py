@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from rreplay.config import Address
 from rreplay.errors import UserError
 
+MAX_CONNECTIONS = 64
 _TIMEOUT_S = 10.0
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -29,7 +30,13 @@ async def listen_http(
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"the pages are /metrics, /healthz and /readyz\n"
 
+    clients: list[asyncio.StreamWriter] = []  # oldest first
+
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        clients.append(writer)
+        if len(clients) > MAX_CONNECTIONS:
+            # Idle connections must neither use up the agent's files nor lock a health check out.
+            clients.pop(0).transport.abort()
         try:
             with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
                 async with asyncio.timeout(_TIMEOUT_S):
@@ -43,6 +50,8 @@ async def listen_http(
                     await writer.drain()
         finally:
             writer.close()
+            with suppress(ValueError):
+                clients.remove(writer)
 
     try:
         return await asyncio.start_server(answer, *address)

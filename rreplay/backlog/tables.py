@@ -4,7 +4,7 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -22,16 +22,23 @@ Row = tuple[int, bytes, int, int]
 
 def open_database(path: Path, version: int, schema: str, synced: bool = True) -> sqlite3.Connection:
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-    database = sqlite3.connect(path)
-    try:
-        database.execute(f"PRAGMA synchronous = {'FULL' if synced else 'OFF'}")
-        [found] = database.execute("PRAGMA user_version").fetchone()
-    except sqlite3.DatabaseError as error:
-        raise UserError(f"cannot read {path} ({error}); move it away") from None
-    if found not in (0, version):
-        raise UserError(f"{path} has format {found}; run the version of rreplay that wrote it")
-    if not found:
-        database.executescript(f"PRAGMA auto_vacuum = FULL; {schema}; PRAGMA user_version = {version}")
+    with ExitStack() as on_failure:
+        database = on_failure.enter_context(closing(sqlite3.connect(path)))
+        try:
+            database.execute(f"PRAGMA synchronous = {'FULL' if synced else 'OFF'}")
+            [found] = database.execute("PRAGMA user_version").fetchone()
+        except sqlite3.OperationalError:
+            raise  # a lock or a full disk passes, and the file is sound
+        except sqlite3.DatabaseError as error:
+            raise UserError(f"cannot read {path} ({error}); move it away") from None
+        if found not in (0, version):
+            raise UserError(f"{path} has format {found}; run the version of rreplay that wrote it")
+        if not found:
+            # In one transaction: tables without a version could be neither used nor made again.
+            database.executescript(
+                f"PRAGMA auto_vacuum = FULL; BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT"
+            )
+        on_failure.pop_all()
     return database
 
 
