@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -19,6 +19,9 @@ from rreplay.core.refusals import Entry
 from rreplay.core.reports import Report
 from rreplay.link import CallError, Mesh
 from rreplay.link.mesh import ASK_TIMEOUT_S
+
+DryRun = bool | Literal["if any failed"]
+"""Only a failed entry can be undone, so that is when the command line asks first."""
 
 _CHECK_S = 1.0
 
@@ -40,10 +43,10 @@ class Reconciliation(Feature):
                 if undone := sum(entry["action"] == "rolled back" for entry in result["entries"]):
                     log.warning("rolled back %d writes that could not reach their quorum", undone)
 
-    async def _command(self, dry_run: bool) -> AsyncIterator[dict[str, Any]]:
+    async def _command(self, dry_run: DryRun) -> AsyncIterator[dict[str, Any]]:
         yield await self._reconcile(dry_run)
 
-    async def _reconcile(self, dry_run: bool) -> dict[str, Any]:
+    async def _reconcile(self, dry_run: DryRun) -> dict[str, Any]:
         async with self._turn, AsyncExitStack() as locks:
             return await _Pass(self.context.mesh).run(locks, dry_run)
 
@@ -58,7 +61,7 @@ class _Pass:
         self._skipped: dict[str, str] = {}
         self._bytes = 0
 
-    async def run(self, locks: AsyncExitStack, dry_run: bool) -> dict[str, Any]:
+    async def run(self, locks: AsyncExitStack, dry_run: DryRun) -> dict[str, Any]:
         sites = sorted(self._topology.sites)
         for _, report in sorted(self._mesh.reports().items()):
             await self._lock(locks, report)
@@ -68,6 +71,8 @@ class _Pass:
         compared_bytes = self._bytes
         readers = {w: [s for s in sites if s != w and self._topology.leads_to(w, s)] for w in self._quorums}
         found = list(verdicts(self._standings, readers, self._quorums))
+        if dry_run == "if any failed":
+            dry_run = any(verdict.outcome == "failed" for verdict in found)
         actions = {} if dry_run else await self._act(found)
         return {
             "dry_run": dry_run,

@@ -2,21 +2,32 @@
 
 from typing import Any
 
-from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption
-from rreplay.cli.output import note, print_json, print_table, say
+from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
+from rreplay.cli.output import confirm, note, print_json, print_table, say
 
 
 def reconcile(
-    config: ConfigOption = DEFAULT_CONFIG, dry_run: DryRunOption = False, json: JsonOption = False
+    config: ConfigOption = DEFAULT_CONFIG,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    json: JsonOption = False,
 ) -> None:
     """Compare the sites' logs, have them fetch what they lack, and settle writes that missed their quorum."""
     from rreplay.cli.client import ask_one
     from rreplay.config import load_config
 
-    result = ask_one(load_config(config), "reconcile", dry_run, timeout=None)
-    if json:
-        print_json(result)
-        return
+    settings = load_config(config)
+    result = ask_one(settings, "reconcile", dry_run or (False if yes else "if any failed"), timeout=None)
+    if result["dry_run"] and not dry_run:
+        if not json:
+            _show(result)
+        failed = sum(entry["outcome"] == "failed" for entry in result["entries"])
+        confirm(f"{failed:,} writes cannot reach their quorum. Undo those for which rollback is on?")
+        result = ask_one(settings, "reconcile", False, timeout=None)
+    (print_json if json else _show)(result)
+
+
+def _show(result: dict[str, Any]) -> None:
     logs = [
         (name, o["last"], o["write_quorum"], _by_site(o["highest"])) for name, o in result["origins"].items()
     ]

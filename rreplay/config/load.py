@@ -52,7 +52,7 @@ def _read(path: Path, what: str) -> str:
 
 def _build(settings: dict[str, Any], path: Path) -> Config:
     private_files = [path] if _holds_secret(settings) else []
-    warnings = overlay_environment(settings, os.environ)
+    overlay_environment(settings, os.environ)
     for name, example in (("site", "eu"), ("redis", "redis://127.0.0.1:6379")):
         if name not in settings:
             raise UserError(f'{name} is missing; add a line like {name} = "{example}"')
@@ -65,13 +65,16 @@ def _build(settings: dict[str, Any], path: Path) -> Config:
         if missing := [name for name in SCHEMA["tls"] if name not in settings["tls"]]:
             raise UserError(f"[tls] lacks {' and '.join(missing)}; give all three files, or remove the table")
         settings["tls"] = Tls(**settings["tls"])
+    for name in ("include", "databases"):
+        if settings.get("filter", {}).get(name) == ():
+            raise UserError(f"filter.{name} is empty, which could mean all or none; list some, or remove it")
     settings["filter"] = Filter(**settings.get("filter", {}))
     settings["peers"] = {name: Peer(**peer) for name, peer in settings.get("peers", {}).items()}
     settings["routes"] = tuple(
         _route(route, number, settings.get("rollback", False))
         for number, route in enumerate(settings.get("routes", ()), 1)
     )
-    warnings += [
+    warnings = [
         f"other users can read the secrets in {file}; run chmod 600 on it"
         for file in private_files
         if file.stat().st_mode & 0o044
@@ -134,6 +137,8 @@ def _route(route: dict[str, Any], number: int, site_rollback: bool) -> Route:
         raise UserError(f'routes[{number}] lacks keys; add a glob like keys = "eu:*"')
     if not route.get("sites") and not route.get("sites_from_key"):
         raise UserError(f'routes[{number}] names no site; add sites = ["eu"] or sites_from_key = true')
+    if route.get("sites") and route.get("sites_from_key"):
+        raise UserError(f"routes[{number}] has both sites and sites_from_key; remove one")
     return Route(**{"rollback": site_rollback, **route})
 
 
@@ -148,7 +153,5 @@ def _check(config: Config) -> None:
         raise UserError("[redis_tls] has key_file alone; add cert_file")
     if config.advertise and config.advertise[0] in ("0.0.0.0", "::"):
         raise UserError("advertise cannot be dialled; give this host's own name or address")
-    if config.filter.databases == ():
-        raise UserError("filter.databases is empty, so nothing would replicate; list some, or remove it")
     if not config.max_clock_skew:
         raise UserError('max_clock_skew is zero, which no two clocks meet; use a duration such as "60s"')

@@ -1,5 +1,6 @@
 """Which settings exist, and how a file and the environment fill them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -65,6 +66,7 @@ SCHEMA: dict[str, Any] = {
 }
 
 _PREFIX = "RREPLAY_"
+_OF_KUBERNETES = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")  # it sets these for a Service named rreplay...
 
 
 def parse(value: object, schema: Any, name: str = "") -> Any:
@@ -83,24 +85,29 @@ def parse(value: object, schema: Any, name: str = "") -> Any:
     return {key: parse(item, _member(schema, key, name), _dotted(name, key)) for key, item in value.items()}
 
 
-def overlay_environment(settings: dict[str, Any], environment: Mapping[str, str]) -> list[str]:
-    """Put RREPLAY_* variables over parsed `settings`, and return warnings. An empty variable is unset."""
+def overlay_environment(settings: dict[str, Any], environment: Mapping[str, str]) -> None:
+    """Put RREPLAY_* variables over parsed `settings`. An empty variable is unset."""
     variables = {name: value for name, value in environment.items() if name.startswith(_PREFIX) and value}
     for secret in ("secret", "old_secret"):
         if variables.keys() & {_PREFIX + secret.upper(), f"{_PREFIX}{secret.upper()}_FILE"}:
             settings.pop(secret, None)
             settings.pop(f"{secret}_file", None)
-    warnings = []
     for variable, value in sorted(variables.items()):
         words = variable.removeprefix(_PREFIX).lower().split("__")
         if words[0] in SCHEMA:
             _assign(settings, words, value, variable)
-        # Not an error: Kubernetes sets RREPLAY_PORT and more for a Service named rreplay.
-        elif nearest := _nearest(words[0], SCHEMA, cutoff=0.8):
-            warnings.append(
-                f"{variable} is no setting and is ignored; did you mean {_PREFIX}{nearest.upper()}?"
-            )
-    return warnings
+        elif not _OF_KUBERNETES.search(variable) and (meant := _meant(words)):
+            # Ignoring it could lift a filter.
+            raise UserError(f"{variable} is no setting; did you mean {_PREFIX}{meant.upper()}?")
+
+
+def _meant(words: list[str]) -> str | None:
+    """The setting that a variable's name looks like a slip for."""
+    table, _, rest = words[0].partition("_")
+    if rest and isinstance(SCHEMA.get(table), dict):
+        return "__".join([table, rest, *words[1:]])
+    nearest = _nearest(words[0], SCHEMA, cutoff=0.8)
+    return nearest and "__".join([nearest, *words[1:]])
 
 
 def _assign(table: dict[str, Any], words: list[str], value: str, variable: str) -> None:

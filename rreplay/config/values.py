@@ -112,7 +112,8 @@ def duration(value: object) -> float:
 def address(default_port: int) -> Callable[[object], Address]:
     def parse(value: object) -> Address:
         match = re.fullmatch(
-            r"(?:\[([0-9a-fA-F:.]+(?:%\w+)?)\]|([\w.-]+))(?::(\d{1,5}))?", str(value).strip()
+            r"(?:\[([0-9a-fA-F:.]+(?:%\w+)?)\]|((?:[\w-]{1,63}(?:\.|(?![\w-])))+))(?::(\d{1,5}))?",
+            str(value).strip(),
         )
         # A bare number is a port to the user, and an IPv4 address to the resolver.
         if not isinstance(value, str) or not match or (match[2] or "").isdigit():

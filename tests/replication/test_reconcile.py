@@ -138,6 +138,8 @@ def test_without_rollback_a_failed_write_is_reported_and_kept_through_restarts(l
     wait_until(
         lambda: "b=refused c=refused  failed" in c.agent.cli("reconcile", "--dry-run").stdout, PATIENCE
     )
+    wait_until(lambda: "nothing was changed" in c.agent.cli("reconcile", input="n\n").stderr, PATIENCE)
+    wait_until(lambda: "failed   kept" in c.agent.cli("reconcile", input="y\n").stdout, PATIENCE)
     for site in (b, c):
         refuse_writes(site, allowed="*")
     assert group.wait_equal()[0, b"locked:1"].value == b"6"

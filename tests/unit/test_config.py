@@ -101,6 +101,10 @@ def test_values_are_parsed(load, line, attribute, expected):
         ("write_quorum = true", "whole number"),
         ('flush = "yes"', 'one of "db", "all", "none"'),
         ('listen = "7400"', "host:7400"),
+        ('listen = "a..b:7400"', "host:7400"),
+        ("filter.include = []", "could mean all or none"),
+        ("filter.databases = []", "could mean all or none"),
+        ('[[routes]]\nkeys = "a*"\nsites = ["eu"]\nsites_from_key = true', "remove one"),
         ('listen = "h:70000"', "port from 1"),
         ('http = "127.0.0.1:7400"', "same address"),
         ('secret = "hunter2"', "shorter than 32"),
@@ -191,9 +195,29 @@ def test_the_environment_overrides_the_file(load):
     }
 
 
-def test_a_misspelt_variable_draws_a_warning_and_a_foreign_one_none(load):
-    [warning] = load(BACKLOG_SISE="1gb", PORT="tcp://10.0.0.1:7400", SERVICE_HOST="h").warnings
-    assert "did you mean RREPLAY_BACKLOG_SIZE" in warning
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("BACKLOG_SISE", "BACKLOG_SIZE"),
+        ("FILTER_EXCLUDE", "FILTER__EXCLUDE"),
+        ("FILTERS__EXCLUDE", "FILTER__EXCLUDE"),
+    ],
+)
+def test_a_misspelt_variable_is_refused(load, typed, meant):
+    with pytest.raises(UserError, match=f"did you mean RREPLAY_{meant}"):
+        load(**{typed: "1"})
+
+
+def test_foreign_variables_are_ignored(load):
+    foreign = (
+        "PORT",
+        "SERVICE_HOST",
+        "PEERS_SERVICE_HOST",
+        "PEERS_PORT_7400_TCP",
+        "REDIS_PORT",
+        "TEST_SERVER",
+    )
+    assert load() == load(**dict.fromkeys(foreign, "1"))
 
 
 def test_a_wrong_variable_is_named(load):
