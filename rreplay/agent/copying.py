@@ -1,9 +1,12 @@
 """Makes one shard's keys agree with one donor's image, key by key."""
 
+import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
 
 from rreplay import rdb
 from rreplay.agent.context import Context, wall_us
@@ -11,7 +14,7 @@ from rreplay.agent.source import Progress, Source
 from rreplay.agent.term import Term
 from rreplay.backlog.conflicts import VERSION, Record, Side
 from rreplay.backlog.index import EVERY_DATABASE, OVERWROTE, touches
-from rreplay.backlog.tables import KeyTable
+from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY
 from rreplay.core.frames import Command
@@ -23,7 +26,14 @@ from rreplay.repair.verdicts import Action, Terms, Touch, decide
 _PIECES_PER_BATCH = 4
 _TAKEN = (Action.TAKE, Action.YIELD)
 
+_key = itemgetter(0)
+
 log = logging.getLogger(__name__)
+
+
+class _InFlight(NamedTuple):
+    done: asyncio.Future[None]
+    landed: Callable[[], None]
 
 
 def touched(table: KeyTable, db: int, keys: list[bytes]) -> Callable[[bytes], Touch]:
@@ -56,10 +66,11 @@ class Copy:
         self._losers = Losers(context.config.data_dir)
         self._digest: rdb.Digest | None = None  # of the big key that is being put together
         self._pieces: list[list[Command]] = []
+        self._in_flight: _InFlight | None = None
 
     async def run(self, now_ms: int) -> None:
-        batch = Batch()
-        async with aclosing(self.source.contents(now_ms, self._progress, self.terms.crosses_gap)) as contents:
+        batch, contents = Batch(), self.source.contents(now_ms, self._progress, self.terms.crosses_gap)
+        async with aclosing(contents), self._writing():
             async for content in contents:
                 if isinstance(content, rdb.Keys):
                     await self._copy_keys(content)
@@ -77,24 +88,28 @@ class Copy:
 
     async def settle_rest(self) -> None:
         """The keys that the image lacks."""
-        for db, keys in self.here.pages():
-            taken = await self._settle(db, dict.fromkeys(keys), lambda _: None)
-            await self._write(db, taken, partial(_deletes, taken))
+        async with self._writing():
+            for db, keys in self.here.pages():
+                since = self.hear_own_writes()
+                taken = await self._settle(db, dict.fromkeys(keys), lambda _: None)
+                await self._write(db, taken, since, partial(_deletes, db, taken))
 
-    def hear_own_writes(self) -> list[tuple[int, bytes]]:
-        merger, origin, heard = self._term.merger, self._term.tail.origin, []
-        while self.own_seq < merger.applied.get(origin, 0):
-            self.own_seq += 1
-            if frame := merger.window.frame(origin, self.own_seq):
-                self.mine.add(rows := self.source.scope.rows(touches(frame)))
-                heard += [row[:2] for row in rows]
-        return heard
+    def hear_own_writes(self) -> int:
+        """Returns how far `mine` now reaches."""
+        self.mine.add(self._own_writes(self.own_seq))
+        self.own_seq = max(self.own_seq, self._term.merger.applied.get(self._term.tail.origin, 0))
+        return self.own_seq
+
+    def _own_writes(self, after_seq: int) -> list[Row]:
+        merger, origin = self._term.merger, self._term.tail.origin
+        seqs = range(after_seq + 1, merger.applied.get(origin, 0) + 1)
+        frames = filter(None, (merger.window.frame(origin, seq) for seq in seqs))
+        return [row for frame in frames for row in self.source.scope.rows(touches(frame))]
 
     async def _settle(
         self, db: int, there: dict[bytes, int | None], payload: Callable[[bytes], tuple[bytes, int] | None]
     ) -> set[bytes]:
         """Of these keys, given with the donor's fingerprints, those to take. Losers are stored first."""
-        self.hear_own_writes()
         keys = list(there)
         here = self.here.find(db, keys)
         self.here.remove(db, here)
@@ -116,36 +131,66 @@ class Copy:
         self.missing.add([(db, key, 0, 0) for key in by_action[Action.FORGET]])
         return {key for action in _TAKEN for key in by_action[action]}
 
-    async def _write(
-        self, db: int, keys: set[bytes], commands: Callable[[set[bytes]], list[Command]]
-    ) -> None:
-        """`commands` is told which keys to leave alone, because a client has just overwritten them."""
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[None]:
+        try:
+            yield
+            await self._land()
+        finally:
+            if self._in_flight and not (done := self._in_flight.done).cancel() and not done.cancelled():
+                done.exception()  # the term has ended, which the caller is being told already
 
-        def build() -> Batch:
-            batch = Batch()
-            heard.update(key for other, key in self.hear_own_writes() if other == db and key in keys)
-            spared = {key for key, touch in self.mine.find(db, list(heard)).items() if touch[1] & OVERWROTE}
-            batch.frames.extend_run(db, commands(spared))
+    async def _write(
+        self, db: int, keys: set[bytes], since: int, build: Callable[[set[bytes]], Batch]
+    ) -> None:
+        """Starts a batch, and returns while Redis runs it. The keys were chosen as of own frame `since`.
+
+        `build` is told which keys to leave alone, because a client has overwritten them since.
+        """
+
+        def written() -> list[bytes]:
+            return [key for other, key, _, _ in self._own_writes(since) if other == db and key in keys]
+
+        def current() -> Batch:
+            self.hear_own_writes()
+            spared = {key for key, touch in self.mine.find(db, written()).items() if touch[1] & OVERWROTE}
+            batch = build(spared) if spared else ready
+            if batch.packed:
+                batch.packed = batch.packed._replace(on_sent=sent.set)
+            else:
+                sent.set()
             return batch
 
-        heard: set[bytes] = set()
-        if keys:
-            await self._term.submit(build)
-            heard.update(key for other, key in self.hear_own_writes() if other == db and key in keys)
-            self.raced.add([(db, key, 0, 0) for key in heard])
+        def landed() -> None:
+            self.raced.add([(db, key, 0, 0) for key in written()])
             self._progress.keys_copied += len(keys)
 
+        if keys:
+            ready, sent = build(set()), asyncio.Event()
+            await self._land()
+            self._in_flight = _InFlight(self._term.enqueue(current), landed)
+            self._in_flight.done.add_done_callback(lambda _: sent.set())
+            await sent.wait()
+
+    async def _land(self) -> None:
+        if in_flight := self._in_flight:
+            self._in_flight = None
+            await in_flight.done
+            in_flight.landed()
+
     async def _copy_keys(self, keys: rdb.Keys) -> None:
-        names = {entry[0] for entries in (keys.strings, keys.bodies) for entry in entries}
-        self.hear_own_writes()
+        since, shard = self.hear_own_writes(), self._term.tail.shard
+        taken = names = {*map(_key, keys.strings), *map(_key, keys.bodies)}
         if self.terms.crosses_gap or self.terms.intact or self.here or self.mine:
-            taken = await self._settle(keys.db, dict(fingerprints(keys)), partial(_payload, keys))
-        else:
-            taken = names
-        dialect = self._term.tail.shard.dialect
-        await self._write(
-            keys.db, taken, lambda spared: install.key_commands(keys, dialect, names - taken | spared)
-        )
+            there: dict[bytes, int | None] = dict.fromkeys(names, 0)
+            there.update(fingerprints(keys) if self.here else ())
+            taken = await self._settle(keys.db, there, partial(_payload, keys))
+            keys = install.without(keys, names - taken)
+
+        def build(spared: set[bytes]) -> Batch:
+            return install.key_batch(install.without(keys, spared), shard.dialect, shard.is_cluster)
+
+        await self._write(keys.db, taken, since, build)
 
     async def _copy_piece(self, piece: rdb.Piece) -> None:
         shard, db, key = self._term.tail.shard, piece.db, piece.key
@@ -169,6 +214,7 @@ class Copy:
                 await self._run(db, commands)
         if self._digest and piece.last:
             value = fingerprint(db, key, self._digest.digest(), piece.deadline_ms)
+            since = self.hear_own_writes()
             mine, theirs = touched(self.mine, db, [key]), touched(self.theirs, db, [key])
             lost = None
             if decide(self.terms, True, True, mine(key), theirs(key)) is Action.OVERRULE:
@@ -178,19 +224,27 @@ class Copy:
                 ]
             taken = await self._settle(db, {key: value}, lambda _: lost[0] if lost else None)
             await self._write(
-                db, taken, lambda spared: [] if spared else install.unveil_commands(piece, staging)
+                db,
+                taken,
+                since,
+                lambda spared: _batch(db, [] if spared else install.unveil_commands(piece, staging)),
             )
         if piece.last or self._digest is None:
             await self._run(db, [[b"unlink", staging]])
 
     async def _run(self, db: int, commands: list[Command]) -> None:
-        batch = Batch()
-        batch.frames.extend_run(db, commands)
-        await self._term.submit(lambda: batch)
+        await self._land()
+        await self._term.submit(partial(_batch, db, commands))
 
 
-def _deletes(keys: set[bytes], spared: set[bytes]) -> list[Command]:
-    return [[b"unlink", key] for key in keys - spared]
+def _batch(db: int, commands: list[Command]) -> Batch:
+    batch = Batch()
+    batch.frames.extend_run(db, commands)
+    return batch
+
+
+def _deletes(db: int, keys: set[bytes], spared: set[bytes]) -> Batch:
+    return _batch(db, [[b"unlink", key] for key in keys - spared])
 
 
 def _payload(keys: rdb.Keys, key: bytes) -> tuple[bytes, int]:

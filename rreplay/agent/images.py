@@ -24,7 +24,7 @@ from rreplay.core.slots import shared_slots, without
 from rreplay.core.writes import Key
 from rreplay.link import Mesh
 from rreplay.link.calls import CallError
-from rreplay.rdb import RdbError
+from rreplay.rdb import Keys, RdbError
 from rreplay.repair.image import Content, Image
 from rreplay.repair.merkle import Tree
 from rreplay.repair.pace import Pace, RateLimit
@@ -38,11 +38,11 @@ POLL_S = 0.02
 _CATCH_UP_S = 10.0
 _KEPT_S = 600.0  # for a reader whose link broke
 _MARKS = 64  # batches that may run between the fork and the news of it
-_REPLY_BYTES = 128 * 1024
+_REPLY_BYTES = 192 * 1024
 _REPEATABLE = (Kind.OVERWRITE, Kind.ASSIGN, Kind.SIGNAL, Kind.SNAPSHOT)
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Content).decode
+_decode = msgspec.msgpack.Decoder(list[Content]).decode
 _compress = zstandard.ZstdCompressor(level=1).compress
 _decompress = zstandard.ZstdDecompressor().decompress
 
@@ -92,7 +92,16 @@ class Held:
 
 
 def unpack_contents(body: bytes) -> list[Content]:
-    return [_decode(packed) for packed in msgspec.msgpack.decode(_decompress(body))]
+    """Neighbouring keys come as one item, which makes one batch."""
+    contents: list[Content] = []
+    for content in _decode(_decompress(body)):
+        last = contents[-1] if contents else None
+        if isinstance(content, Keys) and isinstance(last, Keys) and last.db == content.db:
+            last.strings += content.strings
+            last.bodies += content.bodies
+        else:
+            contents.append(content)
+    return contents
 
 
 async def ask(mesh: Mesh, report: Report, name: str, **request: Any) -> AsyncGenerator[Any, None]:
@@ -250,7 +259,7 @@ class Images:
         """Replies are the steps done, the bytes read and the contents. A reader resumes from the steps."""
         context, pace, scope = self._context, Pace(), scope_of(request)
         sieves: list[Scope | Listed] = [scope, Scope(scope.slots, context.rules, (site,))]
-        packed: list[bytes] = []
+        packed: list[msgspec.Raw] = []
         done = request["done"]
         with self.reading(request) as held:
             if refusal := self._refusal(site):
@@ -263,7 +272,7 @@ class Images:
                 await pace.rest()
             for read, contents in steps:
                 done += 1
-                packed += map(_encode, contents)
+                packed += (msgspec.Raw(_encode(content)) for content in contents)
                 if sum(map(len, packed)) > _REPLY_BYTES or read == held.image.size:
                     body, packed = _compress(_encode(packed)), []
                     await self._limit.spend(len(body), context.config.sync_rate)

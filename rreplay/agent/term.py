@@ -79,12 +79,16 @@ class Term:
 
     async def submit(self, build: Callable[[], Batch] = Batch) -> None:
         """Run a batch of the caller's, between the merger's. It is built anew each time that it is tried."""
+        await self.enqueue(build)
+
+    def enqueue(self, build: Callable[[], Batch]) -> asyncio.Future[None]:
+        """`submit`, for a caller with work to do meanwhile."""
         if self._ended:
             raise ConnectionError(f"this agent no longer tails {self.master.node}")
         done = asyncio.get_running_loop().create_future()
         self._jobs.append((build, done))
         self.wake()
-        await done
+        return done
 
     async def snapshot(self, keys: Collection[Key], if_present: bool = False) -> None:
         """Ship these keys as they are here; a missing one is shipped as a delete, unless `if_present`."""

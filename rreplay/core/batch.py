@@ -1,6 +1,6 @@
 """One run of the apply script, and its reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from rreplay.core.coalesce import coalesce
 from rreplay.core.commands import OWN_FUNCTION
 from rreplay.core.effects import OWN_PREFIX, Named, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
+from rreplay.core.stream import parse_commands
 from rreplay.core.writes import Key, Stamp, Write
 
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
@@ -27,6 +28,18 @@ class Section(list[Run]):
         run.add(commands) if isinstance(run, Named) else run.extend(commands)
 
 
+class Packed(NamedTuple):
+    """Ordinary commands that are RESP already, so that a full sync spends nothing more on each."""
+
+    db: int
+    length: int  # in commands
+    data: bytes
+    on_sent: Callable[[], None] = lambda: None  # Redis has them, so the next can be made
+
+    def run(self) -> Run:
+        return self.db, parse_commands(self.data)
+
+
 @dataclass
 class Batch:
     """The sections run in this order, between the opening and the closing marker."""
@@ -39,10 +52,11 @@ class Batch:
     advanced: Position = field(default_factory=dict)
     causes: list[tuple[Frame | Stamp | Write, int, list[Command]]] = field(default_factory=list)
     notices: Section = field(default_factory=Section)  # for applications, of what `causes` changed
+    packed: Packed | None = None  # only in a batch with nothing else, outside a Cluster
 
     @property
     def writes(self) -> bool:
-        return bool(self.mends or self.frames)
+        return bool(self.mends or self.frames or self.packed)
 
     def __bool__(self) -> bool:
         return bool(self.writes or self.notes or self.probes or self.advanced)

@@ -65,6 +65,10 @@ def _parse(reader: hiredis.Reader, data: bytearray, start: int, end: int) -> lis
     return commands
 
 
+def parse_commands(data: bytes) -> list[Command]:
+    return _parse(_new_reader(), bytearray(data), 0, len(data))
+
+
 def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
     if all(echo.find(pattern, 0, end) < 0 for pattern in _EXPIRIES):
         return []

@@ -6,6 +6,7 @@ body, the RDB version and a CRC64.
 
 import struct
 from collections.abc import Iterator
+from operator import add
 
 from rreplay.rdb import digest, formats, packed, walks
 from rreplay.rdb.commands import Command, part_commands
@@ -17,13 +18,19 @@ from rreplay.rdb.formats import HASH_LISTPACK, INTSET, QUICKLIST, SET_LISTPACK, 
 from rreplay.rdb.parts import ListElements, Part, ZsetMembers
 
 _FOOTER = struct.Struct("<HQ")
+_CHECKSUM = struct.Struct("<Q").pack
 _ONE_PACKED_NODE = bytes([QUICKLIST, 1, 2])
 _PACKED_SETS = frozenset({INTSET, SET_LISTPACK})
 
 
 def payload_of(body: bytes, rdb_version: int) -> bytes:
-    stamped = body + rdb_version.to_bytes(2, "little")
-    return stamped + crc64(stamped).to_bytes(8, "little")
+    return payloads_of([body], rdb_version)[0]
+
+
+def payloads_of(bodies: list[bytes], rdb_version: int) -> list[bytes]:
+    version = rdb_version.to_bytes(2, "little")
+    stamped = [body + version for body in bodies]
+    return list(map(add, stamped, map(_CHECKSUM, map(crc64, stamped))))
 
 
 def string_body(value: bytes) -> bytes:

@@ -1,33 +1,70 @@
 """The commands that put an image's contents into a shard."""
 
-from collections.abc import Container
+from collections.abc import Collection
 
 from rreplay import rdb
+from rreplay.core.batch import Batch, Packed
 from rreplay.core.commands import normal_form
 from rreplay.core.effects import OWN_PREFIX
 from rreplay.core.frames import Command
 from rreplay.core.slots import slot_of, slot_tags
 
 _STAGING = OWN_PREFIX + b":part"
+_MSET_PAIRS = 1000
+_ITEM = b"$%d\r\n%b\r\n"
+_PAIR = _ITEM * 2
+_SET_AT = b"*5\r\n$3\r\nset\r\n" + _PAIR + b"$4\r\nPXAT\r\n" + _ITEM
+_RESTORE = b"*5\r\n$7\r\nrestore\r\n" + _ITEM + b"$1\r\n0\r\n" + _ITEM + b"$7\r\nREPLACE\r\n"
+_RESTORE_AT = b"*6\r\n$7\r\nrestore\r\n" + _ITEM * 3 + b"$7\r\nREPLACE\r\n$6\r\nABSTTL\r\n"
 
 
-def key_commands(keys: rdb.Keys, dialect: rdb.Dialect, skipped: Container[bytes]) -> list[Command]:
-    commands: list[Command] = [
-        [b"set", key, value] if deadline is None else [b"set", key, value, b"PXAT", b"%d" % deadline]
+def without(keys: rdb.Keys, skipped: Collection[bytes]) -> rdb.Keys:
+    if not skipped:
+        return keys
+    strings, bodies = ([e for e in entries if e[0] not in skipped] for entries in (keys.strings, keys.bodies))
+    return rdb.Keys(keys.db, keys.rdb_version, strings, bodies)
+
+
+def key_batch(keys: rdb.Keys, dialect: rdb.Dialect, is_cluster: bool) -> Batch:
+    batch = Batch()
+    if not dialect.loads(version := keys.rdb_version):
+        batch.frames.extend_run(
+            keys.db,
+            [
+                [b"@restore", key, rdb.payload_of(body, version), b"%d" % (deadline or -1)]
+                for key, body, deadline in keys.bodies
+            ],
+        )
+        keys = rdb.Keys(keys.db, version, keys.strings, [])
+    if packed := _packed(keys, fuses=not is_cluster):
+        if is_cluster or batch.frames:
+            batch.frames.extend_run(*packed.run())
+        else:
+            batch.packed = packed
+    return batch
+
+
+def _packed(keys: rdb.Keys, fuses: bool) -> Packed | None:
+    """The receiver of a first sync spends its time here, and Redis spends some on every argument."""
+    commands = [
+        _SET_AT % (len(key), key, len(value), value, len(due := b"%d" % deadline), due)
         for key, value, deadline in keys.strings
-        if key not in skipped
+        if deadline is not None
     ]
-    version, payload_of = keys.rdb_version, rdb.payload_of
-    bodies = [entry for entry in keys.bodies if entry[0] not in skipped]
-    if dialect.loads(version):
-        return commands + [
-            [b"restore", key, b"%d" % (deadline or 0), payload_of(body, version), b"REPLACE", b"ABSTTL"]
-            for key, body, deadline in bodies
-        ]
-    return commands + [
-        [b"@restore", key, payload_of(body, version), b"%d" % (deadline or -1)]
-        for key, body, deadline in bodies
+    pairs = [_PAIR % (len(key), key, len(value), value) for key, value, due in keys.strings if due is None]
+    if not fuses:
+        commands += map(b"*3\r\n$3\r\nset\r\n".__add__, pairs)
+    for at in range(0, len(pairs), _MSET_PAIRS) if fuses else ():
+        some = pairs[at : at + _MSET_PAIRS]
+        commands.append(b"*%d\r\n$4\r\nmset\r\n%b" % (1 + 2 * len(some), b"".join(some)))
+    payloads = rdb.payloads_of([entry[1] for entry in keys.bodies], keys.rdb_version)
+    commands += [
+        _RESTORE % (len(key), key, len(payload), payload)
+        if deadline is None
+        else _RESTORE_AT % (len(key), key, len(due := b"%d" % deadline), due, len(payload), payload)
+        for (key, _, deadline), payload in zip(keys.bodies, payloads, strict=True)
     ]
+    return Packed(keys.db, len(commands), b"".join(commands)) if commands else None
 
 
 def staging_key(key: bytes, is_cluster: bool) -> bytes:

@@ -152,6 +152,13 @@ class Connection(asyncio.Protocol):
             else:
                 self.transport.write(b"".join(map(_pack, map(tuple, some))))
 
+    def send_packed(self, data: bytes, count: int) -> None:
+        """`send_unread` for that many commands as RESP."""
+        if self.error:
+            raise self.error
+        self._waiting.append(_Unread(count))
+        self.transport.write(data)
+
     async def call(self, *command: Argument, timeout: float = CALL_TIMEOUT_S) -> Any:
         [reply] = await self.pipeline([command], timeout)
         if isinstance(reply, RedisError):

@@ -90,12 +90,20 @@ class Shard:
         arguments = partial(script.arguments, self.own_key, self.nonce, may_create, seal)
         fence = [spelled(seal.slots).encode()] if self.is_cluster and runs else []
         result, self._sent = None, seal.nonce
-        if not self.is_cluster and suits(runs):
+        if batch.packed or (not self.is_cluster and suits(runs)):
             closing = (b"EVAL", script.SEAL.source, b"0", *arguments([]))
             opening = encode_seal(seal)
             result = await run_transaction(
-                self.connection, self.own_key, self.nonce, opening, runs, closing, self.meanwhile
+                self.connection,
+                self.own_key,
+                self.nonce,
+                opening,
+                batch.packed or runs,
+                closing,
+                self.meanwhile,
             )
+        if batch.packed and not result:
+            runs = [batch.packed.run()]
         code = script.APPLY if batch.writes else script.SEAL
         reply, failures = result or (await self._evaluate(code, arguments(runs) + fence), [])
         self.nonce, self.renewed_at = seal.nonce, began

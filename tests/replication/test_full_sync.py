@@ -69,6 +69,21 @@ def test_two_sites_with_data_end_with_the_union_and_further_syncs_change_nothing
     assert losers(a) == losers(b) == set()
 
 
+def test_a_first_sync_waits_while_the_receiver_is_out_of_memory(new_pair):
+    a, b = group = new_pair(start=False)
+    fill(a.client(2), "key:", 3000, size=2000)
+    a.client(2).hset("hash", "field", 1)
+    a.client(2).expire("hash", 3600)
+    before = dump(a)
+    b.redis.admin.config_set("maxmemory", b.redis.admin.info("memory")["used_memory"] + 3_000_000)
+    for site in group:
+        site.agent.start(wait=False)
+    wait_until(lambda: "refuses writes" in b.agent.log(), 60)
+    b.redis.admin.config_set("maxmemory", 0)
+    b.agent.wait_ready()
+    assert group.wait_equal() == before
+
+
 def test_a_site_with_functions_and_no_keys_shares_them(new_pair):
     a, b = group = new_pair(start=False)
     b.client().function_load(LIBRARY.format("only"))
