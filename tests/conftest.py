@@ -1,8 +1,15 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from rreplay.lab import Group, Lab, dump
+
+# Every property test is seeded, and none can fail for the machine being slow.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
 
 FAILED = pytest.StashKey[bool]()
 

@@ -62,7 +62,9 @@ def test_status_wait_explain_and_conflicts_follow_a_partition(lab):
     for site, value in ((a, HOSTILE), (b, b"later")):
         site.client().set(HOSTILE, value)
         wait_until(lambda site=site: site.agent.metric("rreplay_peer_pending_bytes") > 0)
-    assert "b was still behind" in failure(a.agent.cli("wait", "--to", "b", "--timeout", "200ms"))
+    wait_until(
+        lambda: "b was still behind" in failure(a.agent.cli("wait", "--to", "b", "--timeout", "200ms"))
+    )
     wait_until(lambda: a.agent.metric("rreplay_peer_lag_seconds", peer="b") > 1)
     assert a.agent.metric("rreplay_window_held_by", peer="b") == 1
     assert re.search(r"NOT caught up.*paused.*b has yet to apply.*<-> b +paused", output(a, "status"), re.S)
@@ -235,6 +237,7 @@ def test_the_main_features_run_under_exactly_the_printed_acl(lab, kind):
     output(loser, "conflicts", "restore", "old", "--yes")
     wait_until(lambda: group[winner].client().hget("old", "from") == loser.name.encode())
     b.agent.restart()
+    group.barrier()  # an agent is ready before its links are up
     for arguments in (
         ["doctor"],
         ["verify"],
@@ -298,7 +301,9 @@ def test_a_deep_data_dir_works_is_private_and_systemd_is_told(lab):
     group.barrier()
     assert a.agent.status()["site"] == "a"
     assert (data_dir / "control.sock").is_socket()
+    a.agent.freeze()  # it replaces files as it runs
     assert [path for path in (data_dir, *data_dir.rglob("*")) if path.stat().st_mode & 0o077] == []
+    a.agent.thaw()
     assert "another agent is using" in failure(a.agent.cli("run"))
     assert [a.agent.get(page)[0] for page in ("/healthz", "/readyz?verbose", "/")] == [200, 200, 404]
 

@@ -75,9 +75,11 @@ def test_a_confirmed_write_is_readable_at_every_shard_of_a_cluster(lab):
         client.mset(dict.fromkeys(keys, number))
         assert client.wait(1, PATIENCE_MS) == 1
         assert peer.mget_nonatomic(keys) == [b"%d" % number] * len(keys)
-    b.masters()[1].admin.client_pause(2 * SHORT_MS, all=False)
+    paused = b.masters()[1].admin
+    paused.client_pause(PATIENCE_MS, all=False)
     client.mset(dict.fromkeys(keys, "paused"))
     assert client.wait(1, SHORT_MS // 2) == 0
+    paused.client_unpause()
     assert client.wait(1, PATIENCE_MS) == 1
 
 
@@ -116,7 +118,7 @@ def test_a_site_that_refused_a_write_counts_only_once_it_has_it(lab):
     assert client.wait(1, SHORT_MS) == 0
     wait_problem(b, "still refuses writes")
     assert client.wait(1, SHORT_MS) == 0
-    assert "refused a write" in a.agent.cli("wait", "--to", "b", "--timeout", "500ms").stderr
+    wait_until(lambda: "refused a write" in a.agent.cli("wait", "--to", "b", "--timeout", "500ms").stderr)
     refuse_writes(b, allowed="*")
     assert client.wait(1, PATIENCE_MS) == 1
     assert b.client().get("key") == b"1"

@@ -162,7 +162,8 @@ def test_a_refusal_is_not_final_before_its_time(lab):
     a, b, c = group = three_sites(lab, "bc", rollback=True, refusal_timeout="1h")
     a.client().incr("locked:1")
     pass_writes(a, b, c)
-    assert outcomes(a, dry_run=False) == [({"b": "retrying", "c": "retrying"}, "pending", "fetching")]
+    retrying = {"b": "retrying", "c": "retrying"}, "pending", "fetching"
+    wait_until(lambda: outcomes(a, dry_run=False) == [retrying], PATIENCE, "both refusals")
     reconfigure(group, refusal_timeout="1ms")
     wait_until(lambda: entries(a, dry_run=False) == [], PATIENCE, "the rollback")
     wait_value([a], "locked:1", b"5")

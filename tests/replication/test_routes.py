@@ -1,3 +1,5 @@
+import time
+
 from topology_kit import (
     PATIENCE,
     one_way,
@@ -156,10 +158,11 @@ def test_a_changed_route_fills_the_site_that_it_gains(lab):
     a.configure(**route("eu:*", "abc"))
     reconfigure([b, c], **route("eu:*", "abc"))
     a.agent.start(wait=False)
-    counted = 0
-    while not c.client(2).exists("eu:hash"):
-        counted = b.client().incr("eu:total")
-        assert counted < 10**5
+    counter, gained = b.client(), c.client(2)
+    counted, deadline = 0, time.monotonic() + PATIENCE
+    while not gained.exists("eu:hash"):
+        counted = counter.incr("eu:total")
+        assert time.monotonic() < deadline
     contents = group.wait_equal()
     assert contents[0, b"eu:total"].value == b"%d" % counted
     assert len(contents) == 2002

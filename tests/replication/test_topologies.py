@@ -140,7 +140,8 @@ def test_two_sites_that_never_hear_each_other_agree_downstream_on_the_later_writ
 
 def test_a_key_that_expired_under_a_renewal_comes_again_down_a_one_way_link(lab):
     a, b = group = lab.sites("a", "b", site_settings={"a": one_way("b"), "b": {"read_only": True}})
-    a.client().set("session", "kept", px=1500)
+    pass_writes(a, b)
+    a.client().set("session", "kept", px=3000)
     wait_value([b], "session", b"kept")
     group.cut(a, b)
     assert a.client().persist("session")
@@ -173,9 +174,10 @@ def test_promote_collects_what_the_lost_writer_shipped_and_outlives_a_restart(la
     a.client().incrby("total", 7)
     wait_value([c], "total", b"7")
     a.agent.kill()
+    wait_until(lambda: not b.agent.metric("rreplay_peer_up"), PATIENCE, "the cut to be noticed")
     b.redis.admin.client_pause(1500, all=False)  # so that the frames are still to be applied
     group.heal(b, c)
-    wait_until(lambda: b.agent.log().count("linked to agent") > 2, PATIENCE, "the link to return")
+    wait_until(lambda: b.agent.metric("rreplay_peer_up", peer="c"), PATIENCE, "the link to return")
 
     result = command(b, "promote")
     assert (result["asked"], result["unreachable"], result["no_path_to"]) == (["c"], ["a"], ["a"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import fakeredis
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from typer.main import get_command
 
@@ -24,7 +24,6 @@ from rreplay.errors import UserError, find_user_error
 ROOT = Path(__file__).parents[2]
 
 
-@settings(derandomize=True)
 @given(st.binary() | st.text().map(str.encode))
 def test_any_key_prints_safely_and_can_be_typed_back(key):
     assert escape(key).isprintable()

@@ -6,7 +6,7 @@ import zlib
 import msgpack
 import pytest
 import zstandard
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mesh_kit import make_frame
 from msgspec.structs import replace
@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from rreplay.core import frames
 from rreplay.core.frames import Frame, FrameError, Part, decode_frame, encode_frame, pack_part, unpack_part
 
-seeded = settings(derandomize=True, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck))
 PREFIX = frames.TAG + bytes([frames.VERSION])
 
 numbers = st.integers(0, 2**63 - 1)
@@ -48,13 +47,13 @@ def part_of(value):
     return Part(None, 1, len(packed), memoryview(zstandard.compress(packed)))
 
 
-@seeded
+@settings(max_examples=200)
 @given(any_frame)
 def test_a_frame_decodes_to_itself(frame):
     assert decode_frame(encode_frame(frame)) == frame
 
 
-@seeded
+@settings(max_examples=200)
 @given(runs)
 def test_commands_unpack_to_themselves(packed):
     assert unpack_part(pack_part(packed)) == [list(run) for run in packed]
@@ -69,7 +68,7 @@ def test_every_flipped_bit_and_every_cut_is_refused():
                 decode_frame(damaged)
 
 
-@settings(seeded, max_examples=600)
+@settings(max_examples=600)
 @given(any_frame, st.integers(0), st.binary(max_size=5))
 def test_damage_under_a_right_checksum_is_read_or_refused(frame, at, replacement):
     packed = bytearray(encode_frame(frame)[len(PREFIX) + 4 :])

@@ -10,7 +10,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from mesh_kit import MB, SECRET, caught_up, linked, make_frame, on_net, until
 
@@ -72,7 +72,6 @@ def issue_certificates(directory, names):
     ]
 
 
-@settings(derandomize=True, deadline=None)
 @given(
     st.lists(st.tuples(st.integers(0, CALLS), st.binary(max_size=50))), st.integers(1, 20), st.integers(1, 99)
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgpack
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from mesh_kit import MB, make_frame
 
@@ -20,7 +20,6 @@ from rreplay.cli.client import ask_one
 from rreplay.config.model import Location
 from rreplay.lab import wait_until
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
 ORIGIN = "a/0/1"
 FRAMES = {seq: make_frame(ORIGIN, seq, 8000) for seq in range(1, 41)}  # three segments
 
@@ -38,7 +37,7 @@ places = st.integers(0, 200) | st.integers(0, 10**6)  # headers and record heads
 damages = st.tuples(st.integers(0, 2), places, st.none() | st.binary(min_size=1, max_size=40))
 
 
-@settings(seeded, max_examples=100)
+@settings(max_examples=100)
 @given(st.lists(damages, min_size=1, max_size=3))
 def test_a_damaged_ring_opens_gives_no_wrong_frame_and_takes_more(ring_files, damage):
     files = [bytearray(data) for data in ring_files.values()]
@@ -92,13 +91,11 @@ plain_data = st.recursive(
 )
 
 
-@seeded
 @given(plain_data)
 def test_a_request_arrives_as_it_was_sent(agent, sent):
     assert ask_one(agent, "echo", sent) == sent
 
 
-@seeded
 @given(st.binary() | (plain_data | st.tuples(st.just(VERSION), plain_data, plain_data)).map(msgpack.packb))
 @example(b"\x81\x90\x00")  # a map whose key is a list
 @example(b"\x91" * 5000)

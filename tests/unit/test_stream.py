@@ -7,7 +7,7 @@ from unittest import mock
 import hiredis
 import msgpack
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rreplay.core import stream
@@ -17,7 +17,6 @@ from rreplay.core.routing import KeyRules
 from rreplay.core.seals import VERSION, Checkpoint, Seal, Verdict, encode_seal, own_key
 from rreplay.errors import UserError
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
 START = Checkpoint("id", 1000, 0, "a/0/1", 0, 0)
 OWN = own_key(b"main")
 
@@ -94,7 +93,6 @@ def commands_of(frame):
     return [command for part in frame.parts for _, commands in unpack_part(part) for command in commands]
 
 
-@seeded
 @given(steps_of(writes | others), st.randoms(), st.booleans())
 def test_the_size_of_reads_changes_no_frame(steps, chance, clustered):
     data = stream_of(steps)
@@ -104,7 +102,6 @@ def test_the_size_of_reads_changes_no_frame(steps, chance, clustered):
         assert frames_of(*reads, clustered=clustered) == whole
 
 
-@seeded
 @given(steps_of(writes | others))
 def test_a_reader_that_starts_after_any_frame_derives_the_rest(steps):
     data = stream_of(steps)
@@ -114,14 +111,12 @@ def test_a_reader_that_starts_after_any_frame_derives_the_rest(steps):
         assert frames_of(data[frame.end_offset - START.offset :], start=start) == frames[done:]
 
 
-@seeded
 @given(steps_of(writes))
 def test_frames_hold_all_that_clients_wrote_and_no_echo_whatever_values_imitate(steps):
     written = [list(command[1:]) for kind, commands in steps if kind != "echo" for command in commands]
     assert [command[1:] for frame in frames_of(stream_of(steps)) for command in commands_of(frame)] == written
 
 
-@seeded
 @given(steps_of(writes))
 def test_a_transaction_is_never_cut(steps):
     ends = set(itertools.accumulate(frame.count for frame in frames_of(stream_of(steps))))
