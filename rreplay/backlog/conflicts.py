@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +17,7 @@ from rreplay.errors import UserError
 VERSION = 1
 FILE_BYTES = 32 * 1024 * 1024
 SMALL_BYTES = 1024
+MOST_WAITING = 10_000  # records that the disk has not taken
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class ConflictLog:
         self.file_bytes = FILE_BYTES
         self._older = self.path.with_suffix(".1.jsonl")
         self._failing = False
+        self._waiting: deque[Record] = deque(maxlen=MOST_WAITING)
 
     def add(self, conflicts: list[Conflict]) -> None:
         self.write(
@@ -70,19 +72,24 @@ class ConflictLog:
         )
 
     def write(self, records: list[Record]) -> None:
+        """With no records, it only tries again those that wait."""
         self.counts.update(record.reason for record in records)
+        if not (records or self._waiting):
+            return
         try:
             with open(self.path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-                file.write(b"\n" * torn + msgspec.json.Encoder().encode_lines(records))
+                file.write(b"\n" * torn + msgspec.json.Encoder().encode_lines([*self._waiting, *records]))
                 if file.tell() > self.file_bytes:
                     self.path.replace(self._older)
         except OSError as error:  # replication matters more than its log
             if not self._failing:
-                log.error("conflicts are counted but not logged: %s: %s", self.path, error.strerror)
+                log.error("conflicts are counted but not logged yet: %s: %s", self.path, error.strerror)
             self._failing = True
+            self._waiting += records
         else:
             self._failing = False
+            self._waiting.clear()
 
     def read(self) -> Iterator[Record]:
         """In the order of logging. A line that a crash tore, or that is being written, is left out."""
