@@ -13,7 +13,7 @@ from rreplay.core.stream import parse_commands
 from rreplay.core.writes import Key, Stamp, Write
 
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
-_NOT_RUN = frozenset({b"@want", b"@failed", b"@astray", b"@census", b"@fetch"})
+_NOT_RUN = frozenset({b"@want", b"@kept", b"@failed", b"@astray", b"@census", b"@fetch"})
 _NOT_WRITES = _NOT_RUN | {b"@check", b"@drift"}
 
 
@@ -111,6 +111,7 @@ class Reply(NamedTuple):
     refused: set[Key]  # changed since their probe
     survived: set[Key]  # told to expire, but not due here
     mismatched: dict[Key, bool]  # differ from a check; whether they exist here
+    renewed: list[tuple[Key, bytes, bytes]]  # had an unexpected deadline: that one, and any that did not run
     probes: dict[Key, bytes]
     contents: dict[Key, tuple[Any, bytes]]  # with the fingerprint
     scanned: tuple[bytes, list[bytes]] | None = None
@@ -119,7 +120,7 @@ class Reply(NamedTuple):
 
     @classmethod
     def parse(cls, events: list[Command]) -> "Reply":
-        reply = cls(set(), set(), {}, {}, {})
+        reply = cls(set(), set(), {}, [], {}, {})
         for what, db, key, *detail in events:
             match what:
                 case b"refused":
@@ -128,6 +129,8 @@ class Reply(NamedTuple):
                     reply.survived.add((db, key))
                 case b"mismatch":
                     reply.mismatched[db, key] = bool(detail[0])
+                case b"renewed":
+                    reply.renewed.append(((db, key), detail[0], detail[1]))
                 case b"probe":
                     reply.probes[db, key] = detail[0]
                 case b"content":

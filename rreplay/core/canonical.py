@@ -2,10 +2,10 @@
 
 The start is the latest of: an overwrite, an expiry that stands, or a snapshot that covers both.
 An expiry ends the writes that its origin had seen, and no others. It does not stand if another
-site renewed the same copy meanwhile.
+site renewed the same copy meanwhile, or says that it did (`copies.py`).
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -27,26 +27,67 @@ class Canonical(NamedTuple):
     census: Write | None
 
 
+class Living(NamedTuple):
+    """What overwrites and expiries leave of a key's writes."""
+
+    overwrite: Write | None  # the latest, even if it has expired since
+    ended: list[Write]  # the notices that stand
+    writes: list[Write]
+
+    @property
+    def has_base(self) -> bool:
+        """Whether the value from before the window is part of the key."""
+        return not self.overwrite and not self.ended
+
+
+def living(ordered: list[Write]) -> Living:
+    changes = [w for w in ordered if w.kind not in _MARKS]
+    at = next((i for i in reversed(range(len(changes))) if changes[i].kind in WHOLE), None)
+    overwrite, writes = None if at is None else changes[at], changes[at:]
+    notices = [w for w in ordered if w.kind is Kind.NOTICE] if len(changes) < len(ordered) else []
+    if not notices:
+        return Living(overwrite, [], writes)
+    void = {name for w in ordered if w.command[0] == b"@kept" for name in w.command[2:]}
+    ended = _standing([n for n in notices if not void or name_of(n) not in void], changes)
+    return Living(overwrite, ended, _survivors(writes, ended) if ended else writes)
+
+
+def living_for(write: Write, ordered: list[Write]) -> Living:
+    """As that write's origin saw it."""
+    return living([w for w in ordered if write.covers(w)])
+
+
+def name_of(notice: Write) -> bytes:
+    return b"%s %d" % (notice.origin.encode(), notice.seq)
+
+
 def canonical(writes: Iterable[Write]) -> Canonical:
     ordered = sorted(writes, key=by_order)
-    changes = [w for w in ordered if w.kind not in _MARKS]
-    marks = [w for w in ordered if w.kind in _MARKS] if len(changes) < len(ordered) else []
-    at = next((i for i in reversed(range(len(changes))) if changes[i].kind in WHOLE), None)
-    start, rest = (None, changes) if at is None else (changes[at], changes[at + 1 :])
-    required = [start] if start else []
-
-    if ended := _standing([w for w in marks if w.kind is Kind.NOTICE], changes):
-        alive = _survivors([*required, *rest], ended)
-        if start and alive and alive[0] is start:
-            rest = alive[1:]
-        else:
-            start, rest = max(ended, key=by_order), alive
-            required += ended
+    now = living(ordered)
+    start, rest, required = now.overwrite, now.writes, [now.overwrite] if now.overwrite else []
+    if start and rest and rest[0] is start:
+        rest = rest[1:]
+    elif now.ended:
+        start = max(now.ended, key=by_order)
+        required += now.ended
 
     rest = effective(_without_renewed_fields(rest))
-    if snapshot := _latest(marks, Kind.SNAPSHOT, required):
+    marks = [w for w in ordered if w.kind in _MARKS]
+    snapshots = _covering(marks, Kind.SNAPSHOT, required)
+    if any(mark.kind is Kind.NOTICE for mark in marks):
+        snapshots = (snapshot for snapshot in snapshots if _is_whole(snapshot, ordered, now))
+    if snapshot := next(snapshots, None):
         start, rest, required = snapshot, [w for w in rest if not snapshot.covers(w)], [snapshot]
-    return Canonical(start, rest, _latest(marks, Kind.CENSUS, required))
+    return Canonical(start, rest, next(_covering(marks, Kind.CENSUS, required), None))
+
+
+def _is_whole(snapshot: Write, ordered: list[Write], now: Living) -> bool:
+    """Not if it was taken after an expiry that no longer stands."""
+    then = living_for(snapshot, ordered)
+    if now.has_base and not then.has_base:
+        return False
+    held = {write.order for write in then.writes}
+    return all(write.order in held for write in now.writes if snapshot.covers(write))
 
 
 def effective(writes: list[Write]) -> list[Write]:
@@ -91,8 +132,9 @@ def _without_renewed_fields(writes: list[Write]) -> list[Write]:
     return kept
 
 
-def _latest(marks: list[Write], kind: Kind, required: list[Write]) -> Write | None:
-    return next((m for m in reversed(marks) if m.kind is kind and all(map(m.covers, required))), None)
+def _covering(marks: list[Write], kind: Kind, required: list[Write]) -> Iterator[Write]:
+    """Newest first."""
+    return (m for m in reversed(marks) if m.kind is kind and all(map(m.covers, required)))
 
 
 def _standing(notices: list[Write], changes: list[Write]) -> list[Write]:

@@ -3,11 +3,11 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from rreplay.core.batch import Batch
-from rreplay.core.effects import Kind
-from rreplay.core.frames import Position
+from rreplay.core.effects import Kind, deadline_of
+from rreplay.core.frames import Command, Position
 from rreplay.core.history import Content, History
 from rreplay.core.mend import next_step
 from rreplay.core.steps import SETTLED, Moment, Step
@@ -29,6 +29,13 @@ _WITH_VALUE = (Kind.SNAPSHOT, Kind.CENSUS)
 
 def _size(content: Content) -> int:
     return len(content) if isinstance(content, bytes) else 200 * len(content[0])
+
+
+def _drifts(history: History, replayed: Sequence[Write]) -> list[Command]:
+    """A migration may have moved a deadline that is about to be set again."""
+    setters = [write.order for write in replayed if deadline_of(write.command) is not None]
+    drifts = (write for write in history.writes if write.command[0] == b"@drift") if setters else ()
+    return [write.command for write in drifts if write.order > max(setters)]
 
 
 class Contests:
@@ -155,7 +162,7 @@ class Contests:
         if step.guard is not None:
             batch.guards.add(db, [b"@guard", key, b"", b"0", step.guard])
         if step.commands:
-            batch.mends.add(db, *step.commands)
+            batch.mends.add(db, *step.commands, *_drifts(history, step.writes))
             batch.causes += [(write, db, [write.command]) for write in step.writes[-1:]]
             history.in_flight += step.writes
             self.counts["replay"] += 1

@@ -1,12 +1,13 @@
 """What a worker knows about one contended key: its writes, and the order in which they ran here."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical
-from rreplay.core.effects import Cell, Kind, deadline_of, narrowed, without_deadline
+from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.frames import Command, Origin
 from rreplay.core.lanes import Lanes, trusted
-from rreplay.core.writes import Conflict, Floor, Write
+from rreplay.core.writes import Conflict, Floor, Order, Write
 
 _EXACT = frozenset({b"set", b"del", b"incr", b"incrby", b"@expired", b"@function"})
 """Conflicts among these leave nothing for the digest check to find."""
@@ -35,7 +36,14 @@ class History:
         self.outlived = False  # another site's notice found a copy here that was not due
         self.held: list[Write] = []  # made on a copy that has expired here, so most likely dead
         self.held_until_ms = 0
-        self.doomed_after: Write | None = None
+        self.doomed: Write | None = (
+            None  # the increment for which the agent set a deadline, and that deadline
+        )
+        self.doomed_at = b""
+        # For a client's renewal or increment, a list that starts with what had run, and how far.
+        self.ran_before: dict[Order, tuple[list[Write], int]] = {}
+        self._deadline = b""  # as the script last found it
+        self._tentative = 0, False  # the length of the mend in flight, and `lacking` before it
         self.failures = 0
         self.gave_up_ms = 0  # on an answer to its request for a snapshot
         self.due_us = 0
@@ -89,14 +97,23 @@ class History:
         if any(write.within(floor.position) for write in self.writes):
             ran = self.since_reset()[1]
             self.load([write for write in self.writes if not write.within(floor.position)])
+            self.ran_before = {k: v for k, v in self.ran_before.items() if k[0] > floor.timestamp}
             # With fewer notices in sight, other writes may look dead. What has run stays what it is.
             start, kept = self.since_reset()[0], {write.order for write in self.writes}
             self.ran = [*([start] if start else []), *(write for write in ran if write.order in kept)]
 
     def since_reset(self) -> tuple[Write | None, list[Write]]:
-        """The last write to replace the whole copy here, and what ran after it."""
-        at = next((i for i in reversed(range(len(self.ran))) if self.ran[i].kind in RESETS), -1)
-        return self.ran[at] if at >= 0 else None, self.ran[at + 1 :]
+        return since_reset(self.ran)
+
+    @property
+    def has_notices(self) -> bool:
+        return bool(self._notices)
+
+    def ran_own(self, write: Write) -> None:
+        renews = write.name in (b"@expire", b"persist") and write.command[2:] != [self.doomed_at]
+        if renews or write.kind is Kind.ADD:
+            self.ran_before[write.order] = self.ran, len(self.ran)
+        self.ran += self.with_implied(write)
 
     def trim_below(self, census: Write, floor: Floor) -> None:
         """A busy queue may never settle, but what its census has fixed and is stable can go."""
@@ -119,7 +136,7 @@ class History:
                 self._contend(write, other)
         self._last[write.origin] = write
         if kind is Kind.SIGNAL:
-            if write.name == b"@want":
+            if write.name in (b"@want", b"@kept"):
                 self.needed_until = max(self.needed_until, write.timestamp)
             return
         if kind is Kind.CENSUS or kind is Kind.SNAPSHOT:
@@ -240,6 +257,26 @@ class History:
         deadlines = [at for write in self.in_flight if (at := deadline_of(write.command)) is not None]
         return bool(deadlines) and min(deadlines) <= int(own.command[2]) < deadlines[-1]
 
+    def unless_renewed(self, mend: Sequence[Write], lacking: bool) -> Command:
+        """Goes before a mend that must not run over a renewal that nobody has heard of yet."""
+        deadline, self._deadline = self._deadline, b""
+        if not deadline:
+            start, rest = self.since_reset()
+            known = (deadline_of(write.command) for write in reversed([start, *rest]) if write)
+            last = next((at for at in known if at is not None), NEVER)
+            deadline = b"-1" if last == NEVER else b"%d" % last
+        self._tentative = len(mend), lacking
+        return [b"@unless_renewed", self.key, deadline, b"%d" % len(mend)]
+
+    def withdraw(self, deadline: bytes, spared: bytes) -> None:
+        """The key had this deadline instead, so the mend did not run, or else the shorter one named."""
+        self._deadline = deadline
+        if spared:
+            self.in_flight = [w for w in self.in_flight if w.command != [b"@expire", self.key, spared]]
+        else:
+            del self.in_flight[: self._tentative[0]]
+            self.lacking = self.lacking or self._tentative[1]
+
     def skip(self, write: Write) -> None:
         self.astray, self.in_step = True, False
         if brings_element(write):
@@ -263,6 +300,12 @@ class History:
             ]
         self.ran += [w for w in self.in_flight if not (self.outlived and w.command[0] == b"@hexpired")]
         self.in_flight, self.mending = [], None
+
+
+def since_reset(ran: list[Write]) -> tuple[Write | None, list[Write]]:
+    """The last write to replace the whole copy, and what ran after it."""
+    at = next((i for i in reversed(range(len(ran))) if ran[i].kind in RESETS), -1)
+    return ran[at] if at >= 0 else None, ran[at + 1 :]
 
 
 def brings_element(write: Write) -> bool:

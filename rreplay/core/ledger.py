@@ -184,7 +184,7 @@ class Ledger:
                 if ran:
                     self._record_own(history, write, doubtful)
                     continue
-                if write.kind is Kind.CENSUS or command[0] == b"@want":
+                if write.kind is Kind.CENSUS or command[0] in (b"@want", b"@expired"):
                     self.contests.unanswered.setdefault((db, key), dict(self.applied))
                 if not doubtful:
                     result[index] = history.admit(write, self._now_ms)
@@ -201,7 +201,7 @@ class Ledger:
                 if not _EXPIRED_HERE.search(error):
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
-            history.ran += history.with_implied(write)
+            history.ran_own(write)
             if write.kind is Kind.SNAPSHOT and history.gave_up_ms:
                 history.lacking, history.gave_up_ms = False, 0
             history.lacking = history.lacking or history.outran_renewal(write)

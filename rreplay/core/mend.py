@@ -3,8 +3,8 @@
 Every step can itself race with a client. The stream shows that, and the rule runs again.
 """
 
-from rreplay.core import queues
-from rreplay.core.canonical import RESETS, Canonical, canonical, effective
+from rreplay.core import copies, queues
+from rreplay.core.canonical import Canonical, canonical, effective
 from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.history import History, brings_element
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
@@ -12,7 +12,6 @@ from rreplay.core.writes import Order, Write
 
 _CELL_KINDS = (Kind.ASSIGN, Kind.ADD)
 _EMPTY: Order = (0, "", 0)
-_GHOST_LIFE_MS = 1000
 _NOTICE_MS = 10_000
 _LAST_WORD_MS = 2000
 
@@ -21,13 +20,17 @@ CellState = tuple[Order | None, set[Order]]
 
 
 def next_step(history: History, moment: Moment) -> Step:
+    if history.has_notices and (note := copies.kept(history, moment)):
+        return Step(note=note)
     right = canonical(history.writes)
     if _holds(history, right, moment):
         return WAITING
+    lacking = history.lacking
     step = _compare(history, right, moment)
-    if (step.commands or step is SETTLED) and _is_haunted(history, right, moment):
-        history.doomed_after = right.start
-        return step._replace(note=[b"@doom", history.key, b"%d" % (moment.now_ms + _GHOST_LIFE_MS)])
+    if step.writes and (history.has_notices or any(map(is_deadline, step.writes))):
+        step = step._replace(commands=[history.unless_renewed(step.writes, lacking), *step.commands])
+    if history.has_notices and (step.writes or step is SETTLED) and (note := copies.doom(history, moment)):
+        return step._replace(note=note)
     if step is not SETTLED:
         return step
     history.ran = [right.start, *right.rest] if right.start else right.rest
@@ -97,7 +100,7 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
         fresh = not history.failures or (
             start and start.kind is Kind.SNAPSHOT and not _has_failed(history, start)
         )
-        return _replay(history, right, moment) if replayable and fresh else _ask(history, moment)
+        return _replay(history, right, moment) if replayable and fresh else _ask(history, right, moment)
 
     queue = queues.is_queue(right)
     if queue and unsure:
@@ -174,7 +177,8 @@ def _mend_cells(
     if missing:
         # The deadline found no key if these writes were all that it had.
         writes = [*(w for w in writes if not is_deadline(w)), *filter(is_deadline, right)]
-    return Step([moment.runnable(write) for write in writes], writes) if writes else SETTLED
+    commands = [moment.runnable(w) if history.contender or not is_deadline(w) else w.command for w in writes]
+    return Step(commands, writes) if writes else SETTLED
 
 
 def _replay(history: History, right: Canonical, moment: Moment) -> Step:
@@ -192,28 +196,7 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
     return Step([first, *map(moment.runnable, rest)], [start, *rest])
 
 
-def _is_haunted(history: History, right: Canonical, moment: Moment) -> bool:
-    """Whether a client here may have counted on from another site's count, which has expired since.
-    It did not see 1, so it will set no deadline."""
-    if not right.start or right.start.kind is not Kind.NOTICE or any(map(is_deadline, right.rest)):
-        return False
-    counted = [write for write in right.rest if write.kind is Kind.ADD and moment.is_own(write)]
-    if not counted or right.start.name == b"@emptied" or history.doomed_after is right.start:
-        return False
-    if any(is_deadline(write) and write.concurrent(counted[-1]) for write in history.writes):
-        return True
-    alive, ghost = {write.order for write in right.rest}, history.outlived
-    for write in history.ran:
-        if write.kind in RESETS:
-            ghost = False
-        elif write.kind is Kind.ADD and write.order not in alive:
-            ghost = True
-        elif write.kind is Kind.ADD and ghost and moment.is_own(write):
-            return True
-    return False
-
-
-def _ask(history: History, moment: Moment) -> Step:
+def _ask(history: History, right: Canonical, moment: Moment) -> Step:
     """Only another site has the value. If every site has heard and none has it, this copy must do."""
     last = next(
         (
@@ -233,6 +216,11 @@ def _ask(history: History, moment: Moment) -> Step:
         return Step(note=[b"@want", history.key])
     # A site that has no copy either goes last, so that it cannot outvote one that has.
     if not history.gave_up_ms:
+        expired, ran = history.since_reset()
+        lost = expired and expired.kind is Kind.NOTICE and not right.start and _only_cells(right.rest)
+        if lost and not history.failures and _cells(effective(ran)) != _cells(right.rest):
+            # What came before the window has expired everywhere, but the rest is still known.
+            return _replay(history, right._replace(start=expired), moment)
         history.gave_up_ms = moment.now_ms
         return Step(note=[b"@snap", history.key, b"if present"])
     if moment.now_ms < history.gave_up_ms + _LAST_WORD_MS:

@@ -105,7 +105,7 @@ class Merger(Ledger):
         self.window.head.update(applied)
         self._derived, self.conflicts, self.homeless = [], [], Counter()
         for history in self.contests.unsettled.values():
-            history.unsure = True
+            history.unsure, history.ran_before = True, {}
 
     def advance(self, stable: Position) -> None:
         self.stable = stable
@@ -160,6 +160,8 @@ class Merger(Ledger):
                     return
 
     def finish(self, batch: Batch, reply: Reply) -> None:
+        for (db, key), deadline, spared in reply.renewed:
+            self._history(db, key).withdraw(deadline, spared)
         for db, key in reply.refused:
             self._history(db, key).refuse()
         for db, key in reply.survived:

@@ -23,7 +23,7 @@ end
 
 local MOST_ARGUMENTS = 7000 -- Lua's unpack stops at 8,000
 local OVERDUE = '4503599627370495' -- stands in for a deadline that has passed
-local MOST_DRIFT_MS = 5000
+local MOST_DRIFT_MS, IMMINENT_MS = 5000, 1000
 local GUARD_ELEMENTS, CHECK_ELEMENTS, CHECK_BYTES = 128, 1000, 1048576
 local db, events, notes = 0, {}, {}
 local refused, broken = {}, {} -- by database and key
@@ -245,8 +245,28 @@ end
 -- A deadline that has passed takes effect after the batch, or the key's next write would leave a scrap of it.
 local overdue, started_ms = {}, nil
 
+-- A mend names the deadline that it expects, and how many commands it has.
+local vouched, skipped = {}, 0
+
+special['@unless_renewed'] = function(c)
+  local deadline = text(call('pexpiretime', c[2]))
+  if deadline == c[3] or deadline == '-2' then
+    vouched[id(c[2])] = true
+  else
+    skipped = tonumber(c[4])
+    tell('renewed', c[2], deadline, '')
+  end
+end
+
 special['@expire'] = function(c)
   started_ms = started_ms or now_ms()
+  -- It could end a renewal that nobody has heard of yet, sooner than a mend could put that back.
+  if tonumber(c[3]) <= started_ms + IMMINENT_MS and not vouched[id(c[2])] then
+    local deadline = call('pexpiretime', c[2])
+    if deadline > tonumber(c[3]) and text(deadline) ~= OVERDUE then
+      return tell('renewed', c[2], text(deadline), c[3])
+    end
+  end
   local passed = tonumber(c[3]) <= started_ms
   local result = try('pexpireat', c[2], passed and OVERDUE or c[3])
   if result == 0 and not passed then return {err = 'the key is missing'} end
@@ -399,7 +419,9 @@ local function run_all()
       local command = commands[i]
       local action = special[command[1]]
       local result
-      if no_database and command[1] == '@note' and command[3][1] == '@undo' then
+      if skipped > 0 then
+        skipped = skipped - 1
+      elseif no_database and command[1] == '@note' and command[3][1] == '@undo' then
         note({'del', command[2]})
       elseif no_database then
         result = {err = no_database}

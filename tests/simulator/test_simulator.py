@@ -30,6 +30,16 @@ def test_a_spoiled_derived_key_keeps_the_writes_of_the_frame_that_spoiled_it(run
     runner.run(scenarios.every_command_converges, seed=197)
 
 
+@pytest.mark.parametrize("seed", [110, 114, 202, 386, 488, 707, 822])
+def test_a_key_that_is_renewed_while_its_copies_expire_elsewhere_stays_whole(runner, seed):
+    runner.run(scenarios.expiry_is_safe, seed)
+
+
+@pytest.mark.parametrize("seed", [68, 313, 556, 869])
+def test_a_counter_keeps_a_deadline_through_snapshots_of_expiring_copies(runner, seed):
+    runner.run(scenarios.expiry_is_safe, seed)
+
+
 def test_a_seed_gives_the_same_run_again(runner, capsys):
     traces = []
     for _ in range(2):
