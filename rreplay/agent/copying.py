@@ -155,10 +155,7 @@ class Copy:
             self.hear_own_writes()
             spared = {key for key, touch in self.mine.find(db, written()).items() if touch[1] & OVERWROTE}
             batch = build(spared) if spared else ready
-            if batch.packed:
-                batch.packed = batch.packed._replace(on_sent=sent.set)
-            else:
-                sent.set()
+            batch.on_sent = sent.set
             return batch
 
         def landed() -> None:

@@ -21,6 +21,9 @@ from rreplay.store.connection import CALL_TIMEOUT_S, RedisError
 from rreplay.store.shard import LEASE_S, LeaseLost, Shard
 
 _BLIND_S = 10.0
+_FLOOD_COMMANDS, _FLOOD_S = 2000, 0.02  # 100,000 a second
+_REST_S = 0.005
+_FULL_READ_BYTES = 200_000
 
 
 class Tail:
@@ -44,6 +47,8 @@ class Tail:
         self.orphaned = False  # its master takes no more seals
         self._known, self._began = known, time.monotonic()
         self._seal_requested = False
+        self._counted_at, self._counted, self._flooded = 0.0, 0, False
+        self._applying = False
         self._interruption: Exception | None = None
         self._readers: set[asyncio.Future[None]] = set()
         self.ack_due = asyncio.Event()
@@ -99,7 +104,17 @@ class Tail:
             self.ship()
         except Exception as error:
             self.replica.close(error)
+        if self._is_flooded() and len(data) < _FULL_READ_BYTES and not self.capture.ack_requested:
+            self.replica.rest(_REST_S)
         self._advanced()
+
+    def _is_flooded(self) -> bool:
+        """Then fewer and larger frames leave more of the CPU to Redis, which is what shortens the lag."""
+        now, count = time.monotonic(), self.capture.commands_read
+        if (elapsed := now - self._counted_at) >= _FLOOD_S:
+            self._flooded = (count - self._counted) / elapsed >= _FLOOD_COMMANDS / _FLOOD_S
+            self._counted_at, self._counted = now, count
+        return self._flooded and not self._applying
 
     def _advanced(self) -> None:
         for reader in self._readers:
@@ -203,8 +218,11 @@ class Tail:
         )
         before = capture.last_seal
         reply = await self.shard.run(seal, batch)
-        self._seal_requested = False
+        self._seal_requested, self._applying = False, batch.writes
+        if self._applying:
+            self.replica.end_rest()
         await self.read_until(lambda: capture.last_seal is not before)
+        self._applying = False
         if capture.last_seal and capture.last_seal.nonce != seal.nonce:
             raise LeaseLost("another agent took this shard while a batch was in flight")
         self.last_seal = seal

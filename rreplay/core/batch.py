@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from rreplay import rdb
-from rreplay.core.coalesce import coalesce
+from rreplay.core.coalesce import coalesce_runs
 from rreplay.core.commands import OWN_FUNCTION
 from rreplay.core.effects import OWN_PREFIX, Named, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
-from rreplay.core.stream import parse_commands
+from rreplay.core.packed import Packed
 from rreplay.core.writes import Key, Stamp, Write
 
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
@@ -21,23 +23,13 @@ class Section(list[Run]):
     def add(self, db: int, *commands: Command) -> None:
         self.extend_run(db, list(commands))
 
-    def extend_run(self, db: int, commands: list[Command]) -> None:
-        if not self or self[-1][0] != db:
-            self.append((db, Named()))
-        run = self[-1][1]
-        run.add(commands) if isinstance(run, Named) else run.extend(commands)
-
-
-class Packed(NamedTuple):
-    """Ordinary commands that are RESP already, so that a full sync spends nothing more on each."""
-
-    db: int
-    length: int  # in commands
-    data: bytes
-    on_sent: Callable[[], None] = lambda: None  # Redis has them, so the next can be made
-
-    def run(self) -> Run:
-        return self.db, parse_commands(self.data)
+    def extend_run(self, db: int, commands: Sequence[Command]) -> None:
+        if isinstance(commands, Packed):
+            self.append((db, commands))
+        elif self and self[-1][0] == db and isinstance(run := self[-1][1], Named):
+            run.add(commands)
+        else:
+            self.append((db, Named().add(commands)))
 
 
 @dataclass
@@ -50,13 +42,13 @@ class Batch:
     frames: Section = field(default_factory=Section)
     probes: Section = field(default_factory=Section)
     advanced: Position = field(default_factory=dict)
-    causes: list[tuple[Frame | Stamp | Write, int, list[Command]]] = field(default_factory=list)
+    causes: list[tuple[Frame | Stamp | Write, int, Sequence[Command]]] = field(default_factory=list)
     notices: Section = field(default_factory=Section)  # for applications, of what `causes` changed
-    packed: Packed | None = None  # only in a batch with nothing else, outside a Cluster
+    on_sent: Callable[[], None] | None = None  # work to do while Redis runs it
 
     @property
     def writes(self) -> bool:
-        return bool(self.mends or self.frames or self.packed)
+        return bool(self.mends or self.frames)
 
     def __bool__(self) -> bool:
         return bool(self.writes or self.notes or self.probes or self.advanced)
@@ -74,13 +66,15 @@ class Batch:
         outside: list[Command] = []
         mends = [(db, _expanded(commands, dialect, outside)) for db, commands in self.mends]
         frames = [
-            (db, coalesce(_expanded(commands, dialect, outside), cluster)) for db, commands in self.frames
+            (db, commands)
+            for db, runs in groupby(self.frames, itemgetter(0))
+            for commands in coalesce_runs([_expanded(run[1], dialect, outside) for run in runs], cluster)
         ]
         notes = [(db, [[b"@note", note[1], note] for note in commands]) for db, commands in self.notes]
         return [*self.guards, *mends, *notes, *frames, *self.notices, *self.probes], outside
 
 
-def _expanded(commands: list[Command], dialect: rdb.Dialect, outside: list[Command]) -> list[Command]:
+def _expanded(commands: Sequence[Command], dialect: rdb.Dialect, outside: list[Command]) -> Sequence[Command]:
     names = names_of(commands)
     if names.isdisjoint(_EXPANDED) and names.isdisjoint(_NOT_RUN):
         return commands

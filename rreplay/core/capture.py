@@ -15,7 +15,7 @@ from operator import itemgetter
 import msgspec
 
 from rreplay.core import commands as table
-from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, SWEEPS
+from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, SWEEPS, names_of
 from rreplay.core.frames import (
     Command,
     Frame,
@@ -23,12 +23,14 @@ from rreplay.core.frames import (
     Run,
     SlotRanges,
     pack_part,
+    resp_part,
     shard_of,
     site_of,
     site_uuid,
     unpack_part,
 )
 from rreplay.core.imports import Imports, is_arrival
+from rreplay.core.packed import Packed
 from rreplay.core.routing import KeyRules, Targets
 from rreplay.core.seals import KEY_PREFIX, Checkpoint, Placing, Seal, Verdict
 from rreplay.core.slots import ranges_of, slot_mask, slots_of, united
@@ -123,6 +125,7 @@ class Capture:
         self.last_seal: Seal | None = None
         self.stretches: deque[Stretch] = deque()  # sealed, and not yet released
         self.ack_requested = False
+        self.commands_read = 0  # outside echoes
         self.own_key_lost = False
         self.emptied = False  # a flush ran here that does not replicate
         self.framed = start  # after the last derived stretch
@@ -157,7 +160,11 @@ class Capture:
         for event in self._stream.feed(data):
             match event:
                 case Commands(commands, _):
+                    self.commands_read += len(commands)
                     self._add(commands)
+                case Packed():
+                    self.commands_read += len(event)
+                    self._add_packed(event)
                 case Cut(offset):
                     self._cut(offset)
                 case Echo():
@@ -205,7 +212,7 @@ class Capture:
             (runs, commands), self._transaction = self._transaction, None
             del self._runs[runs:]
             if runs:
-                del self._runs[-1][1][commands:]
+                del self._run_for(self._runs[-1][0])[commands:]
 
     def unsealed(self) -> dict[Targets, list[Run]]:
         """The writes since the last cut, as they would be split into parts."""
@@ -293,18 +300,31 @@ class Capture:
     def _run_for(self, db: int) -> list[Command]:
         if not self._runs or self._runs[-1][0] != db:
             self._runs.append((db, []))
-        return self._runs[-1][1]
+        run = self._runs[-1][1]
+        if not isinstance(run, list):
+            self._runs[-1] = db, (run := list(run))
+        return run
+
+    def _add_packed(self, packed: Packed) -> None:
+        if not self._runs:
+            self._runs.append((self._db, packed))
+        elif self._runs[-1][0] == self._db and isinstance(run := self._runs[-1][1], Packed):
+            run.grow(packed)
+        else:
+            self._run_for(self._db).extend(packed)
 
     def _add(self, commands: list[Command]) -> None:
         if self.imports is not None and (
             self.imports or b"CLUSTER" in map(bytes.upper, set(map(_name, commands)))
         ):
             for command in commands:
-                self._add_one(command)
+                if table.not_normal([command]):
+                    self._add_one(command)
+                elif not (self.imports and self.imports.is_imported(self._db, command)):
+                    self._run_for(self._db).append(command)
             return
-        normal_length = table.ALREADY_NORMAL.get
         start = 0
-        for index in [i for i, c in enumerate(commands) if normal_length(c[0]) != len(c) and not _set_at(c)]:
+        for index in table.not_normal(commands):
             if start < index:
                 self._run_for(self._db).extend(commands[start:index])
             self._add_one(commands[index])
@@ -322,9 +342,6 @@ class Capture:
             self._transaction = len(self._runs), len(self._runs[-1][1]) if self._runs else 0
         elif name == b"EXEC":
             self._transaction = None
-        elif table.ALREADY_NORMAL.get(name) == len(command) or _set_at(command):
-            if not (self.imports and self.imports.is_imported(self._db, command)):
-                self._run_for(self._db).append(command)
         else:
             self._pairs += 1
             for db, normal in self._normal_forms(command):
@@ -350,29 +367,31 @@ class Capture:
         return shipped
 
     def _cut(self, offset: int) -> None:
-        runs = self._runs
-        split: dict[Targets, list[Run]] = {None: runs} if runs else {}
-        if self.rules.splits or any(OWN_PREFIX in b"".join(map(_key, commands)) for _, commands in runs):
-            split = self.rules.split(runs)
-        if split:
-            parts, unjudged = [], 0
-            for targets, part in split.items():
-                names = {name for _, commands in part for name in set(map(_name, commands))}
-                parts.append(pack_part(part, targets, names.isdisjoint(_NOT_PLAIN)))
-                if table.UNJUDGED in names:
-                    unjudged += sum(c[0] == table.UNJUDGED for _, commands in part for c in commands)
-            slots = self._slots_of(chain.from_iterable(split.values()))
+        parts, unjudged, slots = self._parts(self._runs) if self._runs else ([], 0, set())
+        if parts:
             chunk = Chunk(self._start_offset, offset, self._start_db, self._db, tuple(parts), unjudged, slots)
             self._chunks.append(chunk)
         self._runs, self._start_offset, self._start_db, self._pairs = [], offset, self._db, 0
 
+    def _parts(self, runs: list[Run]) -> tuple[list[Part], int, set[int]]:
+        """With how many of their commands are unjudged, and their slots."""
+        db, first = runs[0]
+        if len(runs) == 1 and isinstance(first, Packed) and not self.rules.splits:
+            return [resp_part(db, first.data, len(first), first.names)], 0, set()
+        split: dict[Targets, list[Run]] = {None: runs}
+        if self.rules.splits or any(OWN_PREFIX in b"".join(map(_key, commands)) for _, commands in runs):
+            split = self.rules.split(runs)
+        parts, unjudged = [], 0
+        for targets, part in split.items():
+            names = frozenset().union(*(names_of(commands) for _, commands in part))
+            parts.append(pack_part(part, targets, names.isdisjoint(_NOT_PLAIN), names))
+            if table.UNJUDGED in names:
+                unjudged += sum(c[0] == table.UNJUDGED for _, commands in part for c in commands)
+        return parts, unjudged, self._slots_of(chain.from_iterable(split.values()))
+
 
 def _outside(slots: set[int], named: SlotRanges) -> list[int]:
     return list(filterfalse(slot_mask(named).__getitem__, slots))
-
-
-def _set_at(command: Command) -> bool:
-    return len(command) == 5 and command[3] == b"PXAT" and command[0] == b"SET"
 
 
 def _judged(part: Part, verdicts: Iterator[int], time_ms: int) -> Part:
@@ -382,7 +401,7 @@ def _judged(part: Part, verdicts: Iterator[int], time_ms: int) -> Part:
         Verdict.EVICTED: [b"@evicted"],
         Verdict.UNSURE: [b"@gone"],
     }
-    runs = []
+    runs: list[Run] = []
     for db, commands in unpack_part(part):
         kept = []
         for command in commands:

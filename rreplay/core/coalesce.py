@@ -5,12 +5,13 @@ reads another key.
 """
 
 from collections import Counter
-from collections.abc import Container, Iterable
-from itertools import chain, starmap
+from collections.abc import Container, Iterable, Sequence
+from itertools import chain, islice, starmap
 from operator import itemgetter
 
-from rreplay.core.effects import READS_OTHER_KEYS, names_of
+from rreplay.core.effects import READS_OTHER_KEYS, Named, names_of
 from rreplay.core.frames import Command
+from rreplay.core.packed import Packed, is_resp, worth_keeping_packed
 
 _SET = frozenset({b"set", b"SET"})
 _OVERWRITES = _SET | {b"del", b"@restore"}
@@ -21,7 +22,7 @@ _APPENDS = frozenset(s for name in (b"rpush", b"lpush", b"sadd", b"hset") for s 
 _ACROSS_KEYS = READS_OTHER_KEYS | {b"@move", b"@give", b"@publish"}
 _MAX_SUM = 2**53
 _MSET_ARGUMENTS = 2000
-_SAMPLE = 400
+_SAMPLE = 300
 _key = itemgetter(1)
 
 Placed = tuple[int, Command]
@@ -66,7 +67,7 @@ def _group(placed: Iterable[Placed], grouped: dict[bytes, list[Placed]]) -> None
             earlier.append(entry)
 
 
-def can_fold(commands: list[Command]) -> bool:
+def can_fold(commands: Sequence[Command]) -> bool:
     return _ACROSS_KEYS.isdisjoint(names_of(commands))
 
 
@@ -84,7 +85,7 @@ class Fold:
     def __len__(self) -> int:
         return len(self._overwrites) + len(self._counts) + sum(map(len, self._others.values()))
 
-    def add(self, commands: list[Command]) -> None:
+    def add(self, commands: Sequence[Command]) -> None:
         overwrites = {c[1]: c for c in commands if c[0] in _OVERWRITES}
         counted = [c[1] for c in commands if c[0] in _INCR]
         mixed = {c[1] for c in commands if c[0] not in _SIMPLE}
@@ -112,7 +113,23 @@ def _sum(key: bytes, count: int) -> Command:
     return [b"incrby", key, b"%d" % count]
 
 
-def coalesce(commands: list[Command], one_slot_only: bool) -> list[Command]:
+def coalesce_runs(runs: list[Sequence[Command]], one_slot_only: bool) -> list[Sequence[Command]]:
+    """Consecutive runs of one database. They stay packed if opening them would cost more than it saves."""
+    # SETs in RESP can be fused without being opened.
+    fusable = (run for run in runs if not (one_slot_only or is_resp(run)))
+    if (
+        worth_keeping_packed(runs)
+        and all(map(_SET.isdisjoint, map(names_of, fusable)))
+        and not repeats_much(*runs)
+    ):
+        return runs
+    joined = Named()
+    for run in runs:
+        joined.add(run)
+    return [coalesce(joined, one_slot_only)]
+
+
+def coalesce(commands: Sequence[Command], one_slot_only: bool) -> Sequence[Command]:
     """`one_slot_only` is for a Cluster, which refuses an MSET across slots."""
     names = names_of(commands)
     if len(commands) < 8 or not names.isdisjoint(_ACROSS_KEYS):
@@ -127,18 +144,19 @@ def coalesce(commands: list[Command], one_slot_only: bool) -> list[Command]:
     return commands if one_slot_only else _fused_sets(commands)
 
 
-def repeats_much(commands: list[Command]) -> bool:
-    sample = commands[:_SAMPLE]
+def repeats_much(*runs: Sequence[Command]) -> bool:
+    samples = (run.sample() if isinstance(run, Packed) else run for run in runs)
+    sample = [*islice(chain.from_iterable(samples), _SAMPLE)]
     return len(set(map(_key, sample))) < 0.85 * len(sample)
 
 
-def _folded(commands: list[Command]) -> list[Command]:
+def _folded(commands: Sequence[Command]) -> list[Command]:
     fold = Fold()
     fold.add(commands)
     return fold.commands()
 
 
-def _fused_sets(commands: list[Command]) -> list[Command]:
+def _fused_sets(commands: Sequence[Command]) -> Sequence[Command]:
     """Each SET must be the first command on its key, so that they can all go first."""
     flat = [part for c in commands if c[0] in _SET and len(c) == 3 for part in (c[1], c[2])]
     return _msets(flat) + [c for c in commands if c[0] not in _SET or len(c) != 3] if flat else commands

@@ -331,22 +331,29 @@ STREAMED_AS: dict[bytes, bytes] = {
 }
 """Writes that never appear in the stream under their own name, and a row that they appear as."""
 
-ALREADY_NORMAL: dict[bytes, int] = {
-    spelling: length
-    for name, length in {
-        b"set": 3,
-        b"incr": 2,
-        b"incrby": 3,
-        b"hset": 4,
-        b"hincrby": 4,
-        b"sadd": 3,
-        b"zadd": 4,
-        b"lpush": 3,
-        b"rpush": 3,
-    }.items()
-    for spelling in (name, name.upper())
-}
-"""Commands that their row would not change when they have this length."""
+NORMAL_FORMS: list[tuple[bytes, int | None, bytes | None]] = [
+    *((name, 3, None) for name in (b"SET", b"set")),
+    *((name, None, None) for name in f"{_AS_THEY_ARE.upper()} {_AS_THEY_ARE}".encode().split()),
+    *((name, 4, None) for name in (b"ZADD", b"zadd")),
+    (b"SET", 5, b"PXAT"),
+]
+"""Commands that their row would not change: a name, their length if it matters, and a last option."""
+
+_ALWAYS_NORMAL = frozenset(name for name, length, _ in NORMAL_FORMS if length is None)
+_NORMAL_LENGTH = {name: length for name, length, option in NORMAL_FORMS if not option}
+_NORMAL_OPTION = {(name, length): option for name, length, option in NORMAL_FORMS if option}
+
+
+def not_normal(commands: list[Command]) -> list[int]:
+    """The places of the commands that need their row."""
+    length, option = _NORMAL_LENGTH.get, _NORMAL_OPTION.get
+    return [
+        place
+        for place, c in enumerate(commands)
+        if c[0] not in _ALWAYS_NORMAL
+        and length(c[0]) != len(c)
+        and (len(c) < 4 or option((c[0], len(c))) != c[-2])
+    ]
 
 
 def normal_form(command: Command, key_specs: Mapping[bytes, KeySpec]) -> Iterable[Command]:

@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from rreplay.core.frames import Command
+from rreplay.core.packed import Packed
 
 OWN_PREFIX = b"__rreplay"
 NO_KEY = OWN_PREFIX  # stands at index 1 of a command that has no key
@@ -127,14 +128,16 @@ class Named(list[Command]):
 
     names: frozenset[bytes] = frozenset()
 
-    def add(self, commands: list[Command]) -> "Named":
+    def add(self, commands: Sequence[Command]) -> "Named":
         self.names |= names_of(commands)
         self.extend(commands)
         return self
 
 
-def names_of(commands: list[Command]) -> frozenset[bytes]:
-    return commands.names if isinstance(commands, Named) else frozenset(map(itemgetter(0), commands))
+def names_of(commands: Sequence[Command]) -> frozenset[bytes]:
+    return (
+        commands.names if isinstance(commands, (Named, Packed)) else frozenset(map(itemgetter(0), commands))
+    )
 
 
 def deadline_of(command: Command) -> int | None:

@@ -7,12 +7,15 @@ in one part per set of target sites, so a relay can cut a frame without opening 
 import functools
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import msgpack
 import msgspec
 import zstandard
+
+from rreplay.core import resp
 
 TAG = b"RREPLAY"
 VERSION = 1
@@ -38,7 +41,7 @@ ALL_SLOTS: SlotRanges = ((0, SLOTS - 1),)
 Command = list[Any]
 """A name, the key that it writes, and its arguments."""
 
-Run = tuple[int, list[Command]]
+Run = tuple[int, Sequence[Command]]
 """A database and consecutive commands in it."""
 
 
@@ -52,6 +55,9 @@ class Part(msgspec.Struct, array_like=True, frozen=True, gc=False):
     size: int  # bytes once decompressed
     body: memoryview  # of the frame's encoding, which may be large
     plain: bool = True  # false if a reader must look inside even when nothing is concurrent
+    db: int | None = None  # of every command; None if the body is a list of runs
+    names: tuple[bytes, ...] = ()  # of its commands, if it has one database
+    is_resp: bool = False  # the body is not msgpack, but what Redis streamed
 
 
 class Frame(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -133,22 +139,49 @@ def visit(frame: Frame, site: bytes) -> Frame | None:
     return msgspec.structs.replace(frame, path=(*frame.path, site))
 
 
-def pack_part(runs: list[Run], targets: tuple[str, ...] | None = None, plain: bool = True) -> Part:
+def pack_part(
+    runs: list[Run], targets: tuple[str, ...] | None = None, plain: bool = True, names: Iterable[bytes] = ()
+) -> Part:
+    """`names` are those of the commands, if the caller has them."""
+    db = runs[0][0] if len(runs) == 1 else None
+    names = () if db is None else sorted(names or set(map(itemgetter(0), runs[0][1])))
     # Redis's cmsgpack rejects the bin type, so bytes travel as str everywhere.
-    packer = msgpack.Packer(use_bin_type=False, autoreset=False)
-    packer.pack(runs)
+    packer = msgpack.Packer(use_bin_type=False, autoreset=False, default=list)
+    packer.pack(runs if db is None else runs[0][1])
     size, body = len(packer.getbuffer()), _compress(packer.getbuffer())
     del packer
-    # The compressor's result holds on to a buffer as large as its input.
-    compact = memoryview(bytes(memoryview(body)) if len(body) < 0.9 * size else body)
-    return Part(targets, sum(len(commands) for _, commands in runs), size, compact, plain)
+    return Part(
+        targets, sum(len(run[1]) for run in runs), size, _compact(body, size), plain, db, tuple(names)
+    )
+
+
+def resp_part(db: int, data: bytes | bytearray, count: int, names: frozenset[bytes]) -> Part:
+    return Part(
+        None, count, len(data), _compact(_compress(data), len(data)), True, db, tuple(sorted(names)), True
+    )
+
+
+def _compact(body: bytes, size: int) -> memoryview:
+    """The compressor's result holds on to a buffer as large as its input."""
+    return memoryview(bytes(memoryview(body)) if len(body) < 0.9 * size else body)
 
 
 def unpack_part(part: Part) -> list[Run]:
+    content = decode_commands(decompressed(part), part.is_resp)
+    return content if part.db is None else [(part.db, content)]
+
+
+def decompressed(part: Part) -> bytes:
     try:
         if zstandard.frame_content_size(part.body) != part.size:
             raise FrameError("frame part is not of its stated size")
-        runs: list[Run] = msgpack.unpackb(_decompress(part.body), raw=True)
-    except (zstandard.ZstdError, ValueError) as error:
+        return _decompress(part.body)
+    except zstandard.ZstdError as error:
         raise FrameError(f"frame part does not unpack: {error}") from error
-    return runs
+
+
+def decode_commands(data: bytes | bytearray, is_resp: bool) -> list[Any]:
+    try:
+        return resp.parse(data, 0, len(data)) if is_resp else msgpack.unpackb(data, raw=True)
+    except ValueError as error:
+        raise FrameError(f"frame part does not unpack: {error}") from error

@@ -3,6 +3,7 @@ in histories, and says what is left of a remote frame to run."""
 
 import re
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -10,7 +11,7 @@ from rreplay.core.batch import Batch
 from rreplay.core.coalesce import by_key
 from rreplay.core.contests import Contests
 from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
-from rreplay.core.frames import Command, Frame, Position, site_of
+from rreplay.core.frames import Command, Frame, Position, Run, site_of
 from rreplay.core.history import History
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.sweeping import Walk
@@ -63,7 +64,9 @@ class Ledger:
     def _finish_begun(self, frame: Frame, selection: Selection, ran: Counter[Key], batch: Batch) -> Selection:
         """Runs the rest on the keys that have part of the frame, and returns what concerns the others."""
         begun = set(ran)
-        runs = [(db, [c for c in commands if (db, c[1]) in begun]) for db, commands in selection.runs]
+        runs: list[Run] = [
+            (db, [c for c in commands if (db, c[1]) in begun]) for db, commands in selection.runs
+        ]
         self._enter(frame, Selection(runs, []), None)
         for db, commands in runs:
             for command in commands:
@@ -75,7 +78,7 @@ class Ledger:
         runs = [(db, [c for c in commands if (db, c[1]) not in begun]) for db, commands in selection.runs]
         return Selection(runs, selection.sweeps)
 
-    def _refuse_database(self, frame: Frame, db: int, commands: list[Command]) -> None:
+    def _refuse_database(self, frame: Frame, db: int, commands: Sequence[Command]) -> None:
         stamp, error = Stamp.of(frame), b"this Redis has only database 0"
         writes = [stamp.write(index, command) for index, command in enumerate(commands)]
         refused = [
@@ -151,13 +154,15 @@ class Ledger:
                 if not names.isdisjoint(READS_OTHER_KEYS):
                     self._derived += [(db, c[1], c[2]) for c in commands if c[0] in READS_OTHER_KEYS]
 
-    def _without_evictions(self, commands: list[Command]) -> list[Command]:
+    def _without_evictions(self, commands: Sequence[Command]) -> list[Command]:
         """A volatile policy could evict only keys with a deadline, which is what an expiry takes."""
         if self.server.eviction.startswith("volatile"):
             return [[b"@evicted", c[1], b"volatile"] if c[0] == b"@evicted" else c for c in commands]
         return [[b"@failed", c[1]] if c[0] == b"@evicted" else c for c in commands]
 
-    def _special_keys(self, db: int, commands: list[Command], contended: set[bytes], ran: bool) -> set[bytes]:
+    def _special_keys(
+        self, db: int, commands: Sequence[Command], contended: set[bytes], ran: bool
+    ) -> set[bytes]:
         keys: set[bytes] = set()
         for command in commands:
             name, key = command[:2]
@@ -169,7 +174,7 @@ class Ledger:
         return keys
 
     def _enter_contended(
-        self, stamp: Stamp, db: int, commands: list[Command], keys: set[bytes], ran: bool
+        self, stamp: Stamp, db: int, commands: Sequence[Command], keys: set[bytes], ran: bool
     ) -> list[Command]:
         histories = self.contests.histories[db]
         result: list[Command | None] = [None if command[1] in keys else command for command in commands]

@@ -203,7 +203,7 @@ class Merger(Ledger):
 
     def _catch_up(self, batch: Batch, wall_us: int) -> None:
         """Far behind on keys that repeat, one batch takes as many frames as fold into a bounded size."""
-        if not self._is_behind or not self.folds or not any(repeats_much(run[1]) for run in batch.frames):
+        if not self._is_behind or not self.folds or not repeats_much(*(run[1] for run in batch.frames)):
             return
         folds: dict[int, Fold] = {}
         size = 0

@@ -1,6 +1,6 @@
 """A frame's commands as Redis spells them. One that Redis has no command for keeps its `@`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rreplay.core.effects import READS_OTHER_KEYS
@@ -51,7 +51,7 @@ def redis_words(command: Command) -> list[bytes]:
     return [name.upper(), *arguments]
 
 
-def redis_commands(commands: list[Command], key: bytes | None = None) -> Iterator[list[bytes]]:
+def redis_commands(commands: Sequence[Command], key: bytes | None = None) -> Iterator[list[bytes]]:
     """With a key, only those that write or read it. The two halves of a move are joined again."""
     skip = False
     for index, command in enumerate(commands):

@@ -123,7 +123,8 @@ class KeyRules:
 
     def split(self, runs: list[Run]) -> dict[Targets, list[Run]]:
         """The commands that leave this site, by their targets."""
-        parts: dict[Targets, list[Run]] = {None: []}  # first, so that a flush comes before routed writes
+        # Every site comes first, so that a flush comes before routed writes.
+        parts: dict[Targets, list[tuple[int, list[Command]]]] = {None: []}
         for db, commands in runs:
             for command in commands:
                 targets, command = self.route(db, command)
@@ -141,7 +142,7 @@ class KeyRules:
                     if not part or part[-1][0] != db:
                         part.append((db, []))
                     part[-1][1].append(command)
-        return {targets: part for targets, part in parts.items() if part}
+        return {targets: [*part] for targets, part in parts.items() if part}
 
     def route(self, db: int, command: Command) -> tuple[Targets, Command]:
         name, key = command[:2]

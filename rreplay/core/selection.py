@@ -1,13 +1,25 @@
 """The part of a frame that concerns one shard."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple
 
-from rreplay.core.effects import EFFECTS, OWN_PREFIX, READS_OTHER_KEYS, SWEEPS, Named
-from rreplay.core.frames import ALL_SLOTS, Command, Frame, Origin, Run, SlotRanges, site_of, unpack_part
+from rreplay.core.effects import EFFECTS, OWN_PREFIX, READS_OTHER_KEYS, SWEEPS, Named, names_of
+from rreplay.core.frames import (
+    ALL_SLOTS,
+    Command,
+    Frame,
+    Origin,
+    Part,
+    Run,
+    SlotRanges,
+    decompressed,
+    site_of,
+    unpack_part,
+)
+from rreplay.core.packed import Packed
 from rreplay.core.routing import KeyRules
 from rreplay.core.slots import shared_slots, slot_mask, slot_of, slots_of
 from rreplay.core.writes import Stamp, Write
@@ -42,13 +54,19 @@ class Selection(NamedTuple):
 NOTHING = Selection([], [])
 
 
-def _readable(runs: list[Run]) -> list[Run] | None:
+def _readable(parts: list[Part]) -> list[Run] | None:
+    runs: list[Run] = []
     try:
-        named = [(db, Named().add(commands)) for db, commands in runs]
-        known = all(min(map(len, run), default=2) >= 2 and run.names <= EFFECTS.keys() for _, run in named)
+        for part in parts:
+            if part.db is None or part.size > _CACHE_BYTES:  # a large value is not held twice
+                runs += [(db, Named().add(commands)) for db, commands in unpack_part(part)]
+            else:
+                runs.append(
+                    (part.db, Packed(decompressed(part), part.count, frozenset(part.names), part.is_resp))
+                )
     except (TypeError, LookupError):
         return None
-    return [*named] if known else None
+    return runs if all(names_of(commands) <= EFFECTS.keys() for _, commands in runs) else None
 
 
 class Opener:
@@ -65,7 +83,7 @@ class Opener:
             return self._opened[frame.origin, frame.seq][1:]
         own = site_of(frame.origin) == self.site
         parts = [p for p in frame.parts if own or p.targets is None or self.site in p.targets]
-        runs = _readable([run for part in parts for run in unpack_part(part)])
+        runs = _readable(parts)
         if runs is None:
             raise UserError(
                 f"frame {frame.seq} of {frame.origin} has commands unknown to this agent; upgrade it"
@@ -107,7 +125,7 @@ class Selector:
             runs = list(merged.items())
         return Selection([run for run in runs if run[1]], sweeps)
 
-    def _in_slots(self, commands: list[Command], slots: list[int]) -> list[Command]:
+    def _in_slots(self, commands: Sequence[Command], slots: list[int]) -> list[Command]:
         mask = slot_mask(self.slots)
         mine = list(map(mask.__getitem__, slots))
         if OWN_PREFIX in b"".join(map(_key, commands)):
@@ -120,7 +138,7 @@ class Selector:
         """Where two sites' rules differ, the narrower applies."""
         return self.rules.reaches(self.opener.site, db, key)
 
-    def _accepted(self, db: int, commands: list[Command]) -> list[Command]:
+    def _accepted(self, db: int, commands: Sequence[Command]) -> list[Command]:
         kept = []
         for command in commands:
             if command[1].startswith(OWN_PREFIX):
@@ -133,11 +151,11 @@ class Selector:
 
     def _apart(self, frame: Frame, runs: list[Run]) -> tuple[list[Run], list[Sweep]]:
         """Takes out flushes and swaps, with the earlier commands that they undo."""
-        kept: list[Run] = []
+        kept: list[tuple[int, list[Command]]] = []
         sweeps: list[Sweep] = []
         for db, commands in runs:
             if SWEEPS.isdisjoint(map(_name, commands)):
-                kept.append((db, commands))
+                kept.append((db, list(commands)))
                 continue
             kept.append((db, []))
             for command in commands:
@@ -146,7 +164,7 @@ class Selector:
                     kept = [(d, [c for c in earlier if not sweep.write(d, c[1])]) for d, earlier in kept]
                 else:
                     kept[-1][1].append(command)
-        return kept, sweeps
+        return [*kept], sweeps
 
     def _sweep(self, frame: Frame, db: int, command: Command) -> Sweep:
         theirs, site = KeyRules.unpack(command[-1]), site_of(frame.origin)

@@ -4,30 +4,38 @@ Every cut depends only on the bytes, never on how they were read, so any agent t
 cut makes the same later ones.
 """
 
-from collections.abc import Iterator
-from functools import partial
+import re
+from collections.abc import Generator, Iterator
+from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
 
-import hiredis
 import msgpack
 
+from rreplay.core import resp
+from rreplay.core.commands import NORMAL_FORMS
+from rreplay.core.effects import OWN_PREFIX
 from rreplay.core.frames import Command, shard_of
+from rreplay.core.packed import Packed
 from rreplay.core.seals import KEY_BYTES, KEY_PREFIX, NONCE_BYTES, Seal, decode_seal
 from rreplay.errors import UserError
 
 CHUNK_BYTES = 128 * 1024
 
-_FEED_BYTES = 16 * 1024  # hiredis moves its whole buffer after each kilobyte that it parses
 _OPENING = b"*4\r\n$4\r\nhset\r\n$%d\r\n%s" % (KEY_BYTES, KEY_PREFIX)
 _CLOSING = b"*8\r\n$4\r\nhset\r\n$%d\r\n%s\r\n$3\r\nend\r\n$%d\r\n%s\r\n"
 # The agent spells its own deletes in lower case, so these are Redis's.
 _EXPIRIES = (b"*2\r\n$3\r\nDEL\r\n", b"*2\r\n$6\r\nUNLINK\r\n")
 _BRACKETS = {b"MULTI": True, b"EXEC": False}
-
-
-_MORE = object()
-_new_reader = partial(hiredis.Reader, notEnoughData=_MORE)
+_SHORT_HEAD = re.compile(rb"\*(1?\d)\r\n")
+_SHORT_BYTES = resp.MOST_ARGUMENTS * (resp.LONGEST_ARGUMENT + 10)
+_NO_WRITES = (
+    resp.head(b"SELECT", 2),
+    resp.head(b"ping", 1),
+    resp.head(b"PING", 1),
+    resp.head(b"REPLCONF", 3),
+    resp.head(b"EXEC", 1),  # of an echo
+)
 
 
 class StreamError(UserError):
@@ -51,29 +59,19 @@ class Echo(NamedTuple):
     offset: int
 
 
-Event = Commands | Cut | Echo
+Event = Commands | Packed | Cut | Echo
 
 
-def _parse(reader: hiredis.Reader, data: bytearray, start: int, end: int) -> list[Command]:
-    commands: list[Command] = []
-    try:
-        for at in range(start, end, _FEED_BYTES):
-            reader.feed(data, at, min(_FEED_BYTES, end - at))  # type: ignore[arg-type]
-            commands += iter(reader.gets, _MORE)
-    except (hiredis.ProtocolError, MemoryError) as error:
-        raise StreamError(f"the replication stream is not RESP: {error}") from None
-    return commands
-
-
-def parse_commands(data: bytes) -> list[Command]:
-    return _parse(_new_reader(), bytearray(data), 0, len(data))
+@cache
+def _normal_writes() -> resp.Recognizer:
+    return resp.Recognizer(NORMAL_FORMS)
 
 
 def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
     if all(echo.find(pattern, 0, end) < 0 for pattern in _EXPIRIES):
         return []
     db, expired = 0, []
-    for command in _parse(_new_reader(), echo, 0, end):
+    for command in resp.parse(echo, 0, end):
         if command[0] == b"SELECT":
             db = int(command[1])
         elif command[0] in (b"DEL", b"UNLINK"):
@@ -81,25 +79,20 @@ def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
     return expired
 
 
-def _marker_end(data: bytearray, arguments: int, at: int) -> int | None:
-    """Where that many arguments end, if they are all here."""
-    for _ in range(arguments):
-        line_end = data.find(b"\r\n", at)
-        if line_end < 0:
-            return None
-        at = line_end + int(data[at + 1 : line_end]) + 4
-    return at if at <= len(data) else None
-
-
 class StreamReader:
     def __init__(self, offset: int, shard: str | None = None) -> None:
-        """A migration may relay the markers of another shard than `shard`, and those open no echo."""
+        """A migration may relay the markers of another shard than `shard`, and those open no echo.
+
+        A Cluster's shard needs every key's slot, so it gets nothing `Packed`.
+        """
         self._shard = shard
         self.offset = offset  # of the first byte that is not yet parsed
         self._buffer = bytearray()
-        self._reader = _new_reader()
+        self._reader = resp.new_reader()
         self._cut_at = offset + CHUNK_BYTES
         self._in_transaction = False
+        self._packs = shard is None  # so far, every write of this chunk is in its normal form
+        self._normal = _normal_writes()
         self._seal: Seal | None = None
         self._closing = b""
         self._searched = 0
@@ -122,16 +115,44 @@ class StreamReader:
         if buffer[0] == ord("*") and not self._reader.has_data():
             if self.offset >= self._cut_at and not self._in_transaction:
                 self._cut_at = self.offset + CHUNK_BYTES
-                self._reader = _new_reader()  # the old one keeps a buffer as large as its last value
+                self._reader = resp.new_reader()  # the old one keeps a buffer as large as its last value
+                self._packs = self._shard is None
                 yield Cut(self.offset)
             if _OPENING.startswith(buffer[: len(_OPENING)]) and self._open_echo():
                 return
+            if self._packs and (yield from self._read_packed()):
+                return
+        self._packs = False
         end = self._next_stop()
-        commands = _parse(self._reader, buffer, 0, end)
+        commands = resp.parse(buffer, 0, end, self._reader)
         if last := next(filter(_BRACKETS.__contains__, map(itemgetter(0), reversed(commands))), None):
             self._in_transaction = _BRACKETS[last]
         self._consume(end)
         yield Commands(commands, self.offset)
+
+    def _read_packed(self) -> Generator[Event, None, bool]:
+        """False if the next command must be parsed. True also while more bytes are needed."""
+        buffer = self._buffer
+        end = min(len(buffer), self._cut_at - self.offset + 1)
+        own = buffer.find(OWN_PREFIX, 0, end)
+        size, count, names = self._normal.leading(buffer, end if own < 0 else own)
+        if not count:
+            head = _SHORT_HEAD.match(buffer)
+            first_end = head and resp.end_of_arguments(buffer, int(head[1]), head.end())
+            if not first_end:
+                return len(buffer) < (_SHORT_BYTES if head else len(b"*19\r\n"))
+            first = buffer[:first_end]
+            if first.startswith(_NO_WRITES):
+                self._consume(first_end)
+                yield Commands(resp.parse(first, 0, first_end), self.offset)
+                return True
+            size, count, names = self._normal.leading(first + b"*", first_end + 1)
+            if not count or OWN_PREFIX in first:
+                return False
+        packed = Packed(buffer[:size], count, names, is_resp=True)
+        self._consume(size)
+        yield packed
+        return True
 
     def _next_stop(self) -> int:
         """The next place that may be a cut or an opening marker."""
@@ -146,10 +167,10 @@ class StreamReader:
 
     def _open_echo(self) -> bool:
         """False if this is some other write to an own key. True also while more bytes are needed."""
-        end = _marker_end(self._buffer, 4, len(b"*4\r\n"))
+        end = resp.end_of_arguments(self._buffer, 4, len(b"*4\r\n"))
         if end is None:
             return True
-        [(_, key, field, value)] = _parse(_new_reader(), self._buffer, 0, end)
+        [(_, key, field, value)] = resp.parse(self._buffer, 0, end)
         if field != b"seal":
             return False
         seal = decode_seal(value)
@@ -165,11 +186,12 @@ class StreamReader:
         buffer = self._buffer
         start = buffer.find(self._closing, self._searched)
         self._searched = start if start >= 0 else max(0, len(buffer) - len(self._closing))
-        end = _marker_end(buffer, 4, start + len(self._closing)) if start >= 0 else None
+        end = resp.end_of_arguments(buffer, 4, start + len(self._closing)) if start >= 0 else None
         if end is None:
             return
-        [(*_, time_ms, _, notes)] = _parse(_new_reader(), buffer, start, end)
+        [(*_, time_ms, _, notes)] = resp.parse(buffer, start, end)
         expired = _expired_in(buffer, start)
         self._consume(end)
         self._seal, self._in_transaction, self._cut_at = None, False, self.offset + CHUNK_BYTES
+        self._packs = self._shard is None
         yield Echo(seal, int(time_ms), msgpack.unpackb(notes, raw=True), expired, self.offset)

@@ -7,7 +7,7 @@ read, from rows on disk.
 
 import bisect
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -65,7 +65,7 @@ class _RecentKeys:
     generations: deque[_Generation] = field(default_factory=deque)
 
 
-def _keys_of(commands: list[Command], with_sources: bool) -> dict[bytes, set[bytes]]:
+def _keys_of(commands: Sequence[Command], with_sources: bool) -> dict[bytes, set[bytes]]:
     """The keys that are written, by class."""
     names = names_of(commands)
     if len(classes := {_CLASSES.get(name, _ANY) for name in names}) == 1:
@@ -109,7 +109,7 @@ class Window:
             if origin != frame.origin and head > (start := max(seen.get(origin, 0), floor.get(origin, 0)))
         }
 
-    def contended(self, unseen: Position, db: int, commands: list[Command]) -> set[bytes]:
+    def contended(self, unseen: Position, db: int, commands: Sequence[Command]) -> set[bytes]:
         written = _keys_of(commands, with_sources=True)
         found: set[bytes] = set()
         on_disk: Position = {}
@@ -134,7 +134,7 @@ class Window:
                         found.add(key)
         return found
 
-    def swept(self, frame: Frame, db: int, commands: list[Command]) -> set[bytes]:
+    def swept(self, frame: Frame, db: int, commands: Sequence[Command]) -> set[bytes]:
         """The keys that a concurrent flush or swap writes too."""
         sweeps = [
             sweep

@@ -3,14 +3,16 @@
 from collections.abc import Collection
 
 from rreplay import rdb
-from rreplay.core.batch import Batch, Packed
+from rreplay.core.batch import Batch
 from rreplay.core.commands import normal_form
 from rreplay.core.effects import OWN_PREFIX
 from rreplay.core.frames import Command
+from rreplay.core.packed import Packed
 from rreplay.core.slots import slot_of, slot_tags
 
 _STAGING = OWN_PREFIX + b":part"
 _MSET_PAIRS = 1000
+_NAMES = frozenset({b"set", b"mset", b"restore"})
 _ITEM = b"$%d\r\n%b\r\n"
 _PAIR = _ITEM * 2
 _SET_AT = b"*5\r\n$3\r\nset\r\n" + _PAIR + b"$4\r\nPXAT\r\n" + _ITEM
@@ -37,14 +39,11 @@ def key_batch(keys: rdb.Keys, dialect: rdb.Dialect, is_cluster: bool) -> Batch:
         )
         keys = rdb.Keys(keys.db, version, keys.strings, [])
     if packed := _packed(keys, fuses=not is_cluster):
-        if is_cluster or batch.frames:
-            batch.frames.extend_run(*packed.run())
-        else:
-            batch.packed = packed
+        batch.frames.extend_run(keys.db, packed)
     return batch
 
 
-def _packed(keys: rdb.Keys, fuses: bool) -> Packed | None:
+def _packed(keys: rdb.Keys, fuses: bool) -> Packed:
     """The receiver of a first sync spends its time here, and Redis spends some on every argument."""
     commands = [
         _SET_AT % (len(key), key, len(value), value, len(due := b"%d" % deadline), due)
@@ -64,7 +63,7 @@ def _packed(keys: rdb.Keys, fuses: bool) -> Packed | None:
         else _RESTORE_AT % (len(key), key, len(due := b"%d" % deadline), due, len(payload), payload)
         for (key, _, deadline), payload in zip(keys.bodies, payloads, strict=True)
     ]
-    return Packed(keys.db, len(commands), b"".join(commands)) if commands else None
+    return Packed(b"".join(commands), len(commands), _NAMES, is_resp=True)
 
 
 def staging_key(key: bytes, is_cluster: bool) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Self
@@ -140,24 +140,25 @@ class Connection(asyncio.Protocol):
             raise self.error  # uvloop would raise RuntimeError
         self.transport.write(_pack(command))
 
-    def send_unread(self, commands: list[list[Any]]) -> None:
+    def send_packed(self, data: bytes | bytearray, count: int) -> None:
+        """That many commands, already in RESP. Their replies are dropped."""
+        if self.error:
+            raise self.error
+        self._waiting.append(_Unread(count))
+        self.transport.write(data)
+
+    def send_unread(self, commands: Sequence[list[Any]]) -> None:
         """Their replies are dropped. They go in slices, so that Redis parses while the rest is packed."""
         if self.error:
             raise self.error
-        self._waiting.append(_Unread(len(commands)))
+        if commands:
+            self._waiting.append(_Unread(len(commands)))
         for at in range(0, len(commands), _SLICE_COMMANDS):
             some = commands[at : at + _SLICE_COMMANDS]
             if len(commands) < _SLICE_COMMANDS and any(map(is_large, some)):
                 self.transport.writelines(piece for command in some for piece in _pieces(command))
             else:
                 self.transport.write(b"".join(map(_pack, map(tuple, some))))
-
-    def send_packed(self, data: bytes, count: int) -> None:
-        """`send_unread` for that many commands as RESP."""
-        if self.error:
-            raise self.error
-        self._waiting.append(_Unread(count))
-        self.transport.write(data)
 
     async def call(self, *command: Argument, timeout: float = CALL_TIMEOUT_S) -> Any:
         [reply] = await self.pipeline([command], timeout)

@@ -15,6 +15,7 @@ class Replica(Connection):
         self._sink: Callable[[bytes], None] | None = None
         self._early = b""
         self._answer: asyncio.Future[bytes] | None = None
+        self._resting: asyncio.TimerHandle | None = None
 
     async def psync(self, replication_id: str, offset: int) -> list[str]:
         """Asks for the stream after `offset`. The answer starts with CONTINUE or FULLRESYNC."""
@@ -56,6 +57,19 @@ class Replica(Connection):
         self.transport.resume_reading()
         if early:
             sink(early)
+
+    def rest(self, seconds: float) -> None:
+        """Let the stream gather in the socket."""
+        if not (self._resting or self.error):
+            self.transport.pause_reading()
+            self._resting = asyncio.get_running_loop().call_later(seconds, self.end_rest)
+
+    def end_rest(self) -> None:
+        if self._resting:
+            self._resting.cancel()
+            self._resting = None
+            if not self.error:
+                self.transport.resume_reading()
 
     def data_received(self, data: bytes) -> None:
         if self._sink:

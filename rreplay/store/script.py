@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgpack
 
 from rreplay.core.frames import Run
+from rreplay.core.packed import Packed
 from rreplay.core.seals import Seal, encode_seal
 
 
@@ -56,5 +57,15 @@ return found""",
 
 
 def arguments(own_key: bytes, previous: bytes, may_create: bool, seal: Seal, runs: list[Run]) -> list[bytes]:
-    body = msgpack.packb(runs, use_bin_type=False)  # cmsgpack rejects the bin type
-    return [own_key, previous, b"1" if may_create else b"", seal.nonce, encode_seal(seal), body]
+    return [own_key, previous, b"1" if may_create else b"", seal.nonce, encode_seal(seal), _body(runs)]
+
+
+def _body(runs: list[Run]) -> bytes:
+    packer = msgpack.Packer(use_bin_type=False, default=list, buf_size=1024)  # cmsgpack rejects the bin type
+    pieces: list[bytes | bytearray] = [packer.pack_array_header(len(runs))]
+    for db, commands in runs:
+        packed = (
+            commands.data if isinstance(commands, Packed) and not commands.is_resp else packer.pack(commands)
+        )
+        pieces += packer.pack_array_header(2), packer.pack(db), packed
+    return b"".join(pieces)

@@ -4,10 +4,10 @@ The lease is the `end` field of the own key: the nonce of the last batch. Each b
 replaces it, so whoever runs a batch fences every other agent and every late copy of an older batch.
 """
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgpack
@@ -15,7 +15,7 @@ import msgpack
 from rreplay import rdb
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.commands import KeySpec
-from rreplay.core.effects import READS_OTHER_KEYS
+from rreplay.core.effects import READS_OTHER_KEYS, names_of
 from rreplay.core.frames import Command
 from rreplay.core.ledger import Server
 from rreplay.core.seals import Seal, decode_seal, encode_seal
@@ -90,20 +90,15 @@ class Shard:
         arguments = partial(script.arguments, self.own_key, self.nonce, may_create, seal)
         fence = [spelled(seal.slots).encode()] if self.is_cluster and runs else []
         result, self._sent = None, seal.nonce
-        if batch.packed or (not self.is_cluster and suits(runs)):
+        meanwhile = batch.on_sent or self.meanwhile
+        if not self.is_cluster and suits(runs):
             closing = (b"EVAL", script.SEAL.source, b"0", *arguments([]))
             opening = encode_seal(seal)
             result = await run_transaction(
-                self.connection,
-                self.own_key,
-                self.nonce,
-                opening,
-                batch.packed or runs,
-                closing,
-                self.meanwhile,
+                self.connection, self.own_key, self.nonce, opening, runs, closing, meanwhile
             )
-        if batch.packed and not result:
-            runs = [batch.packed.run()]
+        elif batch.on_sent:
+            asyncio.get_running_loop().call_soon(batch.on_sent)
         code = script.APPLY if batch.writes else script.SEAL
         reply, failures = result or (await self._evaluate(code, arguments(runs) + fence), [])
         self.nonce, self.renewed_at = seal.nonce, began
@@ -155,9 +150,9 @@ class Shard:
             return Server.databases
 
 
-def _within_slots(commands: list[Command]) -> list[Command]:
+def _within_slots(commands: Sequence[Command]) -> Sequence[Command]:
     """A command across slots is never tried: on Valkey 9.1 it makes later calls of every script fail too."""
-    if READS_OTHER_KEYS.isdisjoint(map(itemgetter(0), commands)):
+    if READS_OTHER_KEYS.isdisjoint(names_of(commands)):
         return commands
     return [
         [b"@refuse", c[1], b"its keys are in different slots"]

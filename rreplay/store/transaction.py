@@ -4,11 +4,13 @@ The markers are the same, and WATCH stands in for the script's check of the leas
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
-from rreplay.core.batch import Packed
+from rreplay.core import resp
 from rreplay.core.effects import names_of
 from rreplay.core.frames import Command, Run
+from rreplay.core.packed import Packed, is_resp, worth_keeping_packed
 from rreplay.store.connection import Argument, Connection, RedisError, is_large
 
 _WORTH_COMMANDS = 200
@@ -16,11 +18,12 @@ _WORTH_COMMANDS = 200
 
 def suits(runs: list[Run]) -> bool:
     names = {name for _, commands in runs for name in names_of(commands)}
-    # Fused SETs come first.
-    size = sum(len(commands) + len(commands[0]) // 2 for _, commands in runs if commands)
     if any(name[:1] == b"@" for name in names):
         return False
-    return size >= _WORTH_COMMANDS or any(is_large(c) for _, commands in runs for c in commands)
+    sequences = [commands for _, commands in runs]
+    if sum(map(len, sequences)) >= _WORTH_COMMANDS or worth_keeping_packed(sequences):
+        return True
+    return any(len(c) >= 2 * _WORTH_COMMANDS or is_large(c) for c in chain(*sequences))
 
 
 async def run_transaction(
@@ -28,49 +31,49 @@ async def run_transaction(
     own_key: bytes,
     previous: bytes,
     seal: bytes,
-    work: list[Run] | Packed,
+    runs: list[Run],
     closing: tuple[Argument, ...],
     meanwhile: Callable[[], None],
 ) -> tuple[bytes, list[tuple[int, Command]]] | None:
     """The closing script's reply, and a note for each command that failed. None if nothing ran."""
-    runs: list[Run] = [(work.db, [])] if isinstance(work, Packed) else work
     # A SELECT that failed inside would send its commands to the wrong database.
     selects: list[tuple[Argument, ...]] = [("SELECT", to) for db, _ in runs if db for to in (db, 0)]
     *checks, last = await connection.pipeline([*selects, ("WATCH", own_key), ("HGET", own_key, "end")])
     if last != previous or RedisError in map(type, checks):
         await connection.pipeline([("UNWATCH",)])
         return None
-    if isinstance(work, Packed):
-        connection.send_unread([[b"MULTI"], [b"hset", own_key, b"seal", seal], *_select(work.db, work.db)])
-        connection.send_packed(work.data, work.length)
-        connection.send_unread([*_select(work.db, 0), list(closing)])
-        meanwhile = work.on_sent
-    else:
-        connection.send_unread([[b"MULTI"], *_queued(own_key, seal, runs), list(closing)])
+    queued: list[Sequence[Command]] = [[[b"hset", own_key, b"seal", seal]]]
+    for db, commands in runs:
+        queued += [[[b"select", db]], _fused(commands), [[b"select", 0]]] if db else [_fused(commands)]
+    for commands in [[b"MULTI"]], *queued, [list(closing)]:
+        if is_resp(commands):
+            connection.send_packed(commands.data, len(commands))
+        else:
+            connection.send_unread(commands)
     asyncio.get_running_loop().call_soon(meanwhile)
     [replies] = await connection.pipeline([("EXEC",)])
     if not isinstance(replies, list):
         return None
     if isinstance(replies[-1], RedisError):
         raise ConnectionError(f"a batch ran, but its closing marker failed: {replies[-1]}")
-    if RedisError not in map(type, replies):
-        return replies[-1], []
-    runs = [work.run()] if isinstance(work, Packed) else runs
-    return replies[-1], _failures(_queued(own_key, seal, runs), replies)
+    return replies[-1], _failures(chain(*queued), replies) if RedisError in map(type, replies) else []
 
 
-def _select(db: int, to: int) -> list[Command]:
-    return [[b"select", to]] if db else []
+def _fused(commands: Sequence[Command]) -> Sequence[Command]:
+    """Packed SETs without deadlines as one MSET, unless a value looks like the start of one."""
+    if not (is_resp(commands) and commands.names in ({b"SET"}, {b"set"})):
+        return commands
+    [name], data = commands.names, bytes(commands.data)
+    if resp.head(name, 5) in data:
+        return commands
+    pairs = data.split(resp.head(name, 3))
+    if len(pairs) != len(commands) + 1:
+        return commands
+    pairs[0] = resp.head(b"mset", 2 * len(commands) + 1)
+    return Packed(b"".join(pairs), 1, frozenset({b"mset"}), is_resp=True)
 
 
-def _queued(own_key: bytes, seal: bytes, runs: list[Run]) -> list[Command]:
-    queued: list[Command] = [[b"hset", own_key, b"seal", seal]]
-    for db, commands in runs:
-        queued += [*_select(db, db), *commands, *_select(db, 0)]
-    return queued
-
-
-def _failures(queued: list[Command], replies: list[object]) -> list[tuple[int, Command]]:
+def _failures(queued: Iterable[Command], replies: list[object]) -> list[tuple[int, Command]]:
     db, notes = 0, []
     for command, reply in zip(queued, replies, strict=False):
         if command[0] == b"select":

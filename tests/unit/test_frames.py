@@ -56,7 +56,7 @@ def test_a_frame_decodes_to_itself(frame):
 @settings(max_examples=200)
 @given(runs)
 def test_commands_unpack_to_themselves(packed):
-    assert unpack_part(pack_part(packed)) == [list(run) for run in packed]
+    assert list(map(tuple, unpack_part(pack_part(packed)))) == packed
 
 
 def test_every_flipped_bit_and_every_cut_is_refused():
