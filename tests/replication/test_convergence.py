@@ -206,3 +206,16 @@ def test_redis_benchmark_at_two_sites_at_once_ends_equal(new_pair):
         list(pool.map(benchmark, group))
     group.wait_equal(120)
     assert settled(group)["counter:__rand_int__"] == "10000"
+
+
+@pytest.mark.parametrize("imitation", [b"", b"*3\r\n$3\r\nSET\r\n"])
+@pytest.mark.parametrize("deadline", [None, 4_000_000_000_000])
+def test_a_flood_of_sets_arrives_whatever_their_values_look_like(pair, imitation, deadline):
+    pipe = pair["a"].client(3).pipeline(transaction=False)
+    for number in range(3000):
+        if number % 100:
+            pipe.set(number, b"value")
+        else:
+            pipe.set(number, imitation, pxat=deadline)
+    pipe.execute()
+    assert len(pair.wait_equal()) == 3000
