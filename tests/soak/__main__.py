@@ -1,42 +1,45 @@
 """Overlapping faults on real servers, with the clients' history held against the promises. Linux only."""
 
 import argparse
-import json
-import re
+import math
 import secrets
 import shutil
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 from rreplay.lab import Lab
 from tests.soak.faults import FAULTS
+from tests.soak.figures import samples, table
 from tests.soak.runner import Soak
 
-_SHOWN_OF_A_KIND = 4
-
 parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
-parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
-parser.add_argument("--seconds", type=float, default=300)
+parser.add_argument("--seed", type=int, nargs="+", default=[secrets.randbelow(10**6)], help="a run for each")
+parser.add_argument("--seconds", type=float, help="of each run (300, unless --count is given)")
+parser.add_argument("--count", type=int, help="end each run after this many faults")
 parser.add_argument("--faults", default=",".join(FAULTS), help=f"any of {', '.join(FAULTS)}, with commas")
 parser.add_argument("--rate", type=float, default=100, help="the most operations a second at each site")
-parser.add_argument("--without", choices=["renewals", "mends"], help="remove a rule, to see the checker fail")
+parser.add_argument("--settle", type=float, default=60, help="seconds that the sites get to converge")
+parser.add_argument(
+    "--without", choices=["renewals", "mends", "losers"], help="remove a rule, to see the checker fail"
+)
 options = parser.parse_args()
 kinds = options.faults.split(",")
 if unknown := set(kinds) - set(FAULTS):
     parser.error(f"no such faults: {', '.join(sorted(unknown))}")
 
-directory = Path(tempfile.mkdtemp(prefix="rreplay-soak-"))
-print(f"seed {options.seed}; logs, rings and history stay in {directory} unless the run passes", flush=True)
-with Lab(directory) as lab:
-    result = Soak(lab, options.seed, kinds, options.rate, without=options.without).run(options.seconds)
-kinds_found = Counter()
-for finding in result.findings:
-    kinds_found[kind := re.sub(r"(?s)(: [a-z -]*).*", r"\1", finding)] += 1
-    if kinds_found[kind] <= _SHOWN_OF_A_KIND:
-        print(finding)
-print(json.dumps(vars(result) | {"findings": kinds_found}))
-if result.findings:
-    sys.exit(1)
-shutil.rmtree(directory)
+results = []
+for seed in options.seed:
+    directory = Path(tempfile.mkdtemp(prefix="rreplay-soak-"))
+    print(f"seed {seed}; logs, rings and history stay in {directory} unless the run passes", flush=True)
+    with Lab(directory) as lab:
+        soak = Soak(lab, seed, kinds, options.rate, settle_s=options.settle, without=options.without)
+        results.append(
+            soak.run(options.seconds or (math.inf if options.count else 300), options.count or math.inf)
+        )
+    if results[-1].findings:
+        print(*samples(results[-1].findings), sep="\n")
+        break
+    shutil.rmtree(directory)
+print(table(results))
+sys.exit(bool(results[-1].findings))

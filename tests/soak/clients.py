@@ -4,11 +4,12 @@ import random
 import re
 import threading
 import time
+from contextlib import contextmanager
 
 import redis
 from redis.crc import key_slot
 
-from rreplay.lab import Cluster, Sentinel
+from rreplay.lab import Cluster, Sentinel, wait_until
 from rreplay.lab.contents import pipelined
 from rreplay.lab.host import LOOPBACK
 from rreplay.lab.servers import client_options
@@ -17,6 +18,7 @@ from tests.soak.history import Fate
 _TIMEOUT_S = 1.5
 _ROUTE_S = 0.5
 _REDIRECTS = 3
+_PROOF_OF_SERVICE = 5  # writes
 _FIELDS = re.compile(rb"(master_replid2?|master_repl_offset|second_repl_offset):(\S+)")
 _AGENT_OFFSET = re.compile(rb",port=0,state=online,offset=(\d+)")
 _REDIRECT = (redis.exceptions.MovedError, redis.exceptions.AskError)
@@ -28,6 +30,7 @@ class Client(threading.Thread):
         self.site, self.successors = site, successors
         self.workloads, self.ops = [], []
         self.turn = threading.Lock()  # whoever holds it keeps this client waiting
+        self.served, self._resting = 0, False
         self.stopping = threading.Event()
         self._chance, self._pause = random.Random(f"{seed} {site}"), 1 / rate
         self._connections, self._owners, self._routed_at = {}, {}, 0
@@ -36,11 +39,27 @@ class Client(threading.Thread):
         while not self.stopping.wait(self._pause):
             with self.turn:
                 if self.workloads:
-                    op, commands = self._chance.choice(self.workloads).next(self.site.name, self._chance)
+                    [workload] = self._chance.choices(self.workloads, [w.weight for w in self.workloads])
+                    op, commands = workload.next(self.site.name, self._chance)
                     self.ops.append(op)
                     self._perform(op, commands)
+                    self.served += op.fate is Fate.KEPT and op.action != "read"
         for connection in self._connections.values():
             connection.disconnect()
+
+    @contextmanager
+    def resting(self):
+        self._resting = True
+        try:
+            with self.turn:
+                yield
+        finally:
+            self._resting = False
+
+    def wait_served(self):
+        """A fault that calls this before it mends never ends if it blocks the client."""
+        goal = self.served + _PROOF_OF_SERVICE
+        wait_until(lambda: self.served >= goal or self._resting, 120, f"Redis at {self.site} to take writes")
 
     def _perform(self, op, commands):
         op.start, op.fate, slot = time.time(), Fate.REFUSED, key_slot(op.key)

@@ -43,9 +43,10 @@ def _site(world, chance, *names):
 
 @fault
 def kill_agent(world, chance):
-    yield [agent := chance.choice(world.group.agents)]
+    yield [agent := chance.choice(world.mortal(world.group.agents))]
     agent.kill()
     _hold(chance)
+    world.clients[agent.site].wait_served()
     _start(agent)
 
 
@@ -54,7 +55,18 @@ def stop_agent(world, chance):
     yield [agent := chance.choice(world.group.agents)]
     agent.freeze()
     _hold(chance)
+    world.clients[agent.site].wait_served()
     agent.thaw()
+
+
+@fault
+def slow_agent(world, chance):
+    yield [agent := chance.choice(world.group.agents)]
+    for _ in range(chance.randrange(2, 12)):
+        agent.freeze()
+        _hold(chance, 0.5)
+        agent.thaw()
+        time.sleep(0.02)
 
 
 def _cut(world, chance, **how):
@@ -62,6 +74,8 @@ def _cut(world, chance, **how):
     yield [" to ".join(link)]
     world.group.cut(*chance.sample(link, 2), **how)
     _hold(chance)
+    for site in link:
+        world.clients[site].wait_served()
     world.group.heal(*link)
 
 
@@ -73,9 +87,25 @@ FAULTS["silent"] = lambda world, chance: _cut(world, chance, silent=True)
 @fault
 def kill_master(world, chance):
     yield [site := _site(world, chance, "cluster", "sentinel")]
+    wait_replicated(site.redis)
+    _replace(site, chance.choice(site.masters()))
+
+
+@fault
+def kill_host(world, chance):
+    """A master and an agent at once. The agent comes back with frames that nobody else may have seen."""
+    site = _site(world, chance, "cluster", "sentinel")
+    yield [site, agent := chance.choice(world.mortal(site.agents))]
+    wait_replicated(site.redis)
+    master = chance.choice(site.masters())
+    agent.kill()
+    _replace(site, master)
+    _hold(chance, 2)
+    _start(agent)
+
+
+def _replace(site, master):
     servers = site.redis
-    wait_replicated(servers)
-    master = chance.choice(servers.masters())
     if site.name == "cluster":
         servers.kill_master(master)
         master.start()
@@ -152,7 +182,7 @@ def _wait_copied(site):
 @fault
 def delete_data_dir(world, chance):
     site = _site(world, chance)
-    agent = chance.choice(site.agents)
+    agent = chance.choice(world.mortal(site.agents))
     yield sorted(site.agents, key=lambda other: other is not agent)
     _wait_copied(site)
     agent.kill()
@@ -164,7 +194,7 @@ def delete_data_dir(world, chance):
 @fault
 def flip_byte(world, chance):
     site = _site(world, chance)
-    agent = chance.choice(site.agents)
+    agent = chance.choice(world.mortal(site.agents))
     yield sorted(site.agents, key=lambda other: other is not agent)
     _wait_copied(site)
     agent.kill()  # or its cache would hide the damage
@@ -193,7 +223,7 @@ def empty_restart(world, chance):
     yield [site := world.group["relay"]]
     site.redis.kill()
     # Writes between an empty Redis's start and the agent's return have no history: a stated limit.
-    with world.clients["relay"].turn:
+    with world.clients["relay"].resting():
         _hold(chance, 1)
         site.redis.start()
         wait_until(lambda: site.redis.admin.hexists(MAIN_KEY, "seal"), 90, "an agent to return")

@@ -1,15 +1,18 @@
 """Rounds of overlapping faults under load. After each, everything heals and the history is checked."""
 
+import math
 import pickle
 import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 
-from rreplay.lab import differences
+from rreplay.lab import Site, differences
 from tests.soak.faults import FAULTS
 from tests.soak.history import settle_fates
+from tests.soak.service import Outage, hindrances
 from tests.soak.workloads import SESSION_S, WORKLOADS, Outcome, check
 from tests.soak.world import World, wait_replicated
 
@@ -17,8 +20,14 @@ _OVERLAP = 4
 _LONGEST_GAP_S = 0.8
 _MEND_S = 10
 _CLOCK_READ_S = 0.1
-# Rings grow with the writes, up to `backlog_size`. All else must stay within this of the first round.
-_GROWTH = {"memory_mb": 96, "handles": 64, "other_files_kb": 128 * 1024}
+# How far the figures may rise above those of the first round. Caches, rings and the conflict log fill later.
+_GROWTH = {
+    "memory_mb": 96,
+    "peak_memory_mb": 128,
+    "handles": 64,
+    "rings_kb": 256 * 1024,
+    "other_files_kb": 128 * 1024,
+}
 
 
 @dataclass
@@ -30,6 +39,7 @@ class Result:
     faults: Counter = field(default_factory=Counter)
     operations: Counter = field(default_factory=Counter)
     full_syncs: int = 0
+    conflicts: Counter = field(default_factory=Counter)  # records in all logs, by reason
     usage: list = field(default_factory=list)  # after each round
     findings: list = field(default_factory=list)
 
@@ -41,12 +51,13 @@ class Soak:
         self._chance, self._directory = random.Random(seed), lab.dir
         self._checked = {}  # the last round's data, which must not change again
 
-    def run(self, seconds):
-        result, began = self.result, time.monotonic()
+    def run(self, seconds=math.inf, faults=math.inf):
+        """Until either limit is reached, or a round has a finding."""
+        result, began, self._goal = self.result, time.monotonic(), faults
         for client in self.world.clients.values():
             client.start()
         try:
-            while not result.findings and (left := began + seconds - time.monotonic()) > 0:
+            while self._is_short and not result.findings and (left := began + seconds - time.monotonic()) > 0:
                 result.rounds += 1
                 result.findings = self._round(min(left, self._round_s))
                 if not result.findings:
@@ -58,8 +69,13 @@ class Soak:
         result.seconds = round(time.monotonic() - began)
         return result
 
+    @property
+    def _is_short(self):
+        return self.result.faults.total() < self._goal
+
     def _round(self, seconds):
         world, began = self.world, time.time()
+        self._counted, self._outages = world.conflict_counts(), []
         workloads = [kind(self.result.rounds, list(world.clients)) for kind in WORKLOADS]
         for client in world.clients.values():
             client.ops, client.workloads = [], workloads
@@ -70,34 +86,39 @@ class Soak:
             assert client.is_alive()
         ops = [op for client in world.clients.values() for op in client.ops]
         findings += [f"exited: {agent.log_tail(25)}" for agent in world.group.agents if not agent.running]
+        findings += hindrances(ops, self._outages)
         findings = findings or self._judge(workloads, ops, began) or self._growth()
         self.result.operations.update(op.fate.name.lower() for op in ops)
         if findings:
             (self._directory / "history.pickle").write_bytes(pickle.dumps(ops))
         world.forget_erased()
-        _say(f"round {self.result.rounds}: {len(ops)} operations, {len(findings)} findings")
+        usage = self.result.usage[-1:]
+        _say(f"round {self.result.rounds}: {len(ops)} operations, {len(findings)} findings, {usage}")
         return findings
 
     def _inflict(self, seconds):
         """The seed gives the order of the faults. One whose target is taken is left out."""
         running, findings, end = {}, [], time.monotonic() + seconds
         with ThreadPoolExecutor(_OVERLAP) as pool:
-            while running or (time.monotonic() < end and not findings):
+            while (goes_on := time.monotonic() < end and self._is_short and not findings) or running:
                 for future in [future for future in running if future.done()]:
-                    kind, targets = running.pop(future)
+                    kind, targets, began = running.pop(future)
+                    self._outages += [
+                        Outage(t.name, began, time.time()) for t in targets if isinstance(t, Site)
+                    ]
                     if error := future.exception():
                         findings.append(
                             f"{kind} of {targets[0]} did not end: {type(error).__name__}: {error}"
                         )
-                if time.monotonic() >= end or findings or len(running) == _OVERLAP or not self._kinds:
+                if not goes_on or findings or len(running) == _OVERLAP or not self._kinds:
                     time.sleep(0.05)
                     continue
                 kind, chance = self._chance.choice(self._kinds), random.Random(self._chance.random())
                 steps = FAULTS[kind](self.world, chance)
                 targets, gap_s = next(steps), chance.uniform(0, _LONGEST_GAP_S)
-                if all(set(targets).isdisjoint(taken) for _, taken in running.values()):
-                    _say(f"{kind}: {targets[0]}")
-                    running[pool.submit(list, steps)] = kind, targets
+                if all(set(targets).isdisjoint(taken) for _, taken, _ in running.values()):
+                    _say(f"{kind}: {', '.join(map(str, targets))}")
+                    running[pool.submit(list, steps)] = kind, targets, time.time()
                     self.result.faults[kind] += 1
                     time.sleep(gap_s)
                 else:
@@ -118,7 +139,9 @@ class Soak:
             # Sites can be equal for a moment while a mend is still on its way.
             give_up = time.monotonic() + _MEND_S
             while True:
-                outcome = Outcome(contents, world.skew_s + _CLOCK_READ_S, frozenset(syncs))
+                logged = world.conflicts(workloads)
+                records = tuple(chain(*logged.values()))
+                outcome = Outcome(contents, world.skew_s + _CLOCK_READ_S, frozenset(syncs), records)
                 findings = check(workloads, ops, outcome)
                 if not findings or time.monotonic() > give_up:
                     break
@@ -126,7 +149,14 @@ class Soak:
         except (AssertionError, TimeoutError) as error:
             return [f"the sites do not converge: {error}"]
         findings += [f"{a} logged a traceback" for a, lines in logs.items() if "Traceback" in "".join(lines)]
-        return findings + self._retire(workloads, contents)
+        self.result.conflicts.update(record.reason for record in records)
+        return findings + list(self._uncounted(logged)) + self._retire(workloads, contents)
+
+    def _uncounted(self, logged):
+        for agent, (pid, count) in self.world.conflict_counts().items():
+            pid_before, count_before = self._counted[agent]
+            if pid == pid_before and count - count_before < (lines := len(logged[agent.data_dir])):
+                yield f"{agent} logged {lines} conflicts and counted {count - count_before}"
 
     def _agreed(self):
         contents = self.world.group.wait_equal(self._settle_s)

@@ -17,6 +17,7 @@ for reader in map(BacklogReader, directory.glob("agent*/*/rings")):
         commands = [c for part in frame.parts for _, run in unpack_part(part) for c in run if c[1] == key]
         if commands:
             words = [[command[0], *command[2:]] for command in commands]
-            lines.add((frame.timestamp / 1e6, f"  {frame.origin} {frame.seq} {words} after {frame.seen}"))
+            seen = {origin.partition("/")[0][0] + origin[-4:]: seq for origin, seq in frame.seen.items()}
+            lines.add((frame.timestamp / 1e6, f"  {frame.origin} {frame.seq} {words} after {seen}"))
 for seconds, line in sorted(lines):
-    print(f"{seconds % 60:6.3f} {line}")
+    print(f"{seconds // 60 % 60:02.0f}:{seconds % 60:06.3f} {line}")

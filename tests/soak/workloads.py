@@ -20,6 +20,7 @@ class Outcome:
     contents: dict  # `Entry` by key
     skew_s: float = 0  # how far the agents' clocks may be apart
     synced: frozenset = frozenset()  # sites that ran a full sync, which works key by key
+    conflicts: tuple = ()  # the records of every agent's conflict log
 
     def value(self, key, field=b"", absent=None):
         if key not in self.contents:
@@ -49,6 +50,8 @@ def _once_each(ops, counts):
 
 
 class Workload:
+    weight = 1
+
     def __init__(self, round_, sites):
         self.name = b"%d:%s:" % (round_, type(self).__name__.lower().encode())
         self.sites, self.numbers, self.lock = sites, itertools.count(1), threading.Lock()
@@ -58,6 +61,9 @@ class Workload:
 
     def owns(self, key):
         return b"}" + self.name in key
+
+    def written(self, op):
+        return (op.key,)
 
 
 class Counters(Workload):
@@ -99,7 +105,7 @@ class Registers(Workload):
         key, field = self.key(chance.randrange(6), kind := chance.choice([b"k", b"h", b"s"])), b""
         if kind == b"k":
             key += b"%d" % chance.randrange(5)
-            command = ("DEL", key) if deleting else ("SET", key, value, "GET")
+            command = ("GETDEL", key) if deleting else ("SET", key, value, "GET")
         else:
             field = b"%d" % chance.randrange(5)
             if kind == b"h":
@@ -109,7 +115,7 @@ class Registers(Workload):
         return Op(site, command[0], key, field, None if deleting else value), [command]
 
     def check(self, ops, outcome):
-        writes = [op for op in ops if op.reply != 0 or op.action == "HSET"]
+        writes = [op for op in ops if op.reply not in (0, None) or op.action in ("SET", "HSET")]
         for (key, field), rivals in _by(writes, lambda op: (op.key, op.field)):
             final, kept = outcome.value(key, field), [op for op in rivals if op.fate is Fate.KEPT]
             beaten = {
@@ -121,6 +127,22 @@ class Registers(Workload):
                 last = max(beaten, key=lambda op: op.start, default=None)
                 later = beaten.get(last) or kept[-1:]
                 yield f"{key} {field} ends as {final}, from {last}, though later came {later}"
+        for key, history in _by((op for op in ops if not op.field), lambda op: op.key):
+            yield from self._silent_losers(key, history, outcome)
+
+    @staticmethod
+    def _silent_losers(key, ops, outcome):
+        """Each write to a string returns the value that it replaces, so any other that is gone has lost."""
+        read = {op.reply for op in ops}
+        known = read | {outcome.value(key)}
+        for record in outcome.conflicts:
+            if record.key == key:
+                loser, winner = (_value_of(side) for side in (record.loser, record.winner))
+                # A client that reads the loser, before it is mended, replaces the winner with it.
+                known |= {loser, winner} if loser in read else {loser}
+        silent = [op for op in ops if op.fate is Fate.KEPT and op.value and op.value not in known]
+        if len(silent) > sum(op.fate is Fate.UNKNOWN for op in ops):
+            yield f"a write lost and is in no conflict log: {', '.join(map(str, silent))}"
 
     @staticmethod
     def _follows(later, op, skew_s):
@@ -130,6 +152,39 @@ class Registers(Workload):
         if op.stream == later.stream:
             return later.offset > op.offset
         return later.start > op.stamped_by + skew_s
+
+
+def _value_of(side):
+    return side.words[2] if side and side.command == "set" and side.words else None
+
+
+class Unions(Workload):
+    """A set made from one in another slot, which a Cluster must refuse, log, and then fetch."""
+
+    weight = 0.15
+
+    def next(self, site, chance):
+        number = next(self.numbers)
+        key, member = self.key(number), b"%d" % number
+        source = self.key(number + (site != "cluster"), b"from%d" % number)
+        return Op(site, "union", key, source, member), [
+            ("MULTI",),
+            ("SADD", source, member),
+            ("SUNIONSTORE", key, source),
+            ("EXEC",),
+        ]
+
+    def written(self, op):
+        return op.key, op.field
+
+    def check(self, ops, outcome):
+        refused = {record.key for record in outcome.conflicts if record.reason == "refused"}
+        for op in ops:
+            pair = [outcome.value(key) for key in self.written(op)]
+            if pair != [{op.value}] * 2 and (op.fate is Fate.KEPT or pair != [None, None]):
+                yield f"a union left {pair}: {op}"
+            elif pair[0] and op.key not in refused and "cluster" not in {op.site, *outcome.synced}:
+                yield f"a refused write is in no conflict log: {op}"
 
 
 class Sets(Workload):
@@ -232,17 +287,20 @@ class Transactions(Workload):
             ("EXEC",),
         ]
 
+    def written(self, op):
+        return op.key, op.key + b"twin"
+
     def check(self, ops, outcome):
         for op in ops:
             if op.action == "write":
-                pair = [outcome.value(key) for key in (op.key, op.key + b"twin")]
+                pair = [outcome.value(key) for key in self.written(op)]
                 if pair != [b"1", b"1"] and (op.fate is Fate.KEPT or pair != [None, None]):
                     yield f"a transaction left {pair}: {op}"
             elif op.fate is not Fate.UNKNOWN and op.reply[0] != op.reply[1] and op.site not in outcome.synced:
                 yield f"half a transaction was visible: {op}"
 
 
-WORKLOADS = [Counters, Registers, Sets, Queues, Streams, Sessions, Transactions]
+WORKLOADS = [Counters, Registers, Unions, Sets, Queues, Streams, Sessions, Transactions]
 
 
 def check(workloads, ops, outcome):
@@ -250,10 +308,8 @@ def check(workloads, ops, outcome):
     findings = []
     for workload in workloads:
         own = [op for op in ops if workload.owns(op.key)]
-        written = {op.key for op in own}
-        ghosts = [
-            key for key in outcome.contents if workload.owns(key) and key.removesuffix(b"twin") not in written
-        ]
+        written = {key for op in own for key in workload.written(op)}
+        ghosts = [key for key in outcome.contents if workload.owns(key) and key not in written]
         found = [*workload.check(own, outcome), *(f"nobody wrote {key}" for key in ghosts)]
         findings += [f"{type(workload).__name__}: {finding}" for finding in found]
     return findings

@@ -1,6 +1,7 @@
 """The sites of a soak: a Cluster and a Sentinel group, linked only through a standalone site."""
 
 import os
+import random
 import shutil
 import sys
 from collections import Counter
@@ -10,19 +11,19 @@ import redis
 
 from rreplay.agent.budget import directory_size
 from rreplay.backlog import BacklogReader
+from rreplay.backlog.conflicts import ConflictLog
 from rreplay.lab import Cluster, Sentinel, wait_until
 from tests.soak.clients import Client, note_successor
 
 LINKS = [("cluster", "relay"), ("relay", "sentinel")]
+# Background repair could hide a fault, and the rings must reach their full size early in a run.
+_SETTINGS = {"verify_interval": "0s", "retention": "3m"}
 
 
 class World:
     def __init__(self, lab, seed, rate, without=None):
         servers = {"cluster": lab.cluster(3, 1), "relay": lab.redis(), "sentinel": lab.sentinel()}
-        # Background repair could hide a fault.
-        self.group = lab.sites(
-            *servers, links=LINKS, redis=servers, settings={"verify_interval": "0s"}, start=False
-        )
+        self.group = lab.sites(*servers, links=LINKS, redis=servers, settings=_SETTINGS, start=False)
         self.successors, self.skew_s, self.erased = {}, 0.0, []
         self.clients = {site.name: Client(site, seed, rate, self.successors) for site in self.group}
         self._log_read = Counter()
@@ -32,8 +33,26 @@ class World:
             (clock := agent.directory / "clock").write_bytes(bytes(8))
             path = os.pathsep.join([str(Path(__file__).with_name("shim")), str(Path(__file__).parents[2])])
             agent.env = {"PYTHONPATH": path, "SOAK_CLOCK": str(clock), "SOAK_WITHOUT": without or ""}
+        self.survivor = random.Random(seed).choice(self.group.agents)
         self.group.start()
         self.group.barrier(60)
+
+    def mortal(self, agents):
+        """One agent is never killed, since a restart would hide what it leaks."""
+        return [agent for agent in agents if agent is not self.survivor]
+
+    def conflict_counts(self):
+        return {agent: (agent.pid, agent.metric("rreplay_conflicts_total")) for agent in self.group.agents}
+
+    def conflicts(self, workloads):
+        """Those of the workloads' keys, by data_dir."""
+        return {
+            data_dir: [r for r in ConflictLog(data_dir).read() if any(w.owns(r.key) for w in workloads)]
+            for data_dir in self._data_dirs()
+        }
+
+    def _data_dirs(self):
+        return [*(agent.data_dir for agent in self.group.agents), *self.erased]
 
     def set_clock(self, agent, offset_s):
         with open(agent.env["SOAK_CLOCK"], "r+b") as file:
@@ -55,7 +74,7 @@ class World:
 
     def seen_by_agents(self, since):
         seen = Counter()
-        for data_dir in [*(agent.data_dir for agent in self.group.agents), *self.erased]:
+        for data_dir in self._data_dirs():
             if not (data_dir / "rings").exists():
                 continue
             reader = BacklogReader(data_dir / "rings")
@@ -77,9 +96,11 @@ class World:
         agents = self.group.agents
         return {
             "memory_mb": max(agent.total_memory() for agent in agents) >> 20,
+            "peak_memory_mb": max(agent.peak_memory() for agent in agents) >> 20,
             "handles": max(len(os.listdir(f"/proc/{agent.pid}/fd")) for agent in agents),
             "rings_kb": max(directory_size(agent.data_dir / "rings") for agent in agents) >> 10,
             "other_files_kb": max(directory_size(agent.data_dir, ".ring") for agent in agents) >> 10,
+            "origins": len(BacklogReader(self.survivor.data_dir / "rings").origins()),
         }
 
 

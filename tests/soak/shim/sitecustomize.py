@@ -11,7 +11,11 @@ time.time_ns = lambda: real_time_ns() + offset_ns[0]
 time.time = lambda: time.time_ns() / 1e9
 
 if rule := os.environ.get("SOAK_WITHOUT"):
-    from rreplay.core import canonical, contests
+    from rreplay.core import canonical, contests, history
 
-    owner, name = {"renewals": (canonical, "_renewed"), "mends": (contests.Contests, "_take")}[rule]
+    owner, name = {
+        "renewals": (canonical, "_renewed"),
+        "mends": (contests.Contests, "_take"),
+        "losers": (history.History, "_note_losers"),
+    }[rule]
     setattr(owner, name, lambda *_: False)
