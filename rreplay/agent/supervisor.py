@@ -151,10 +151,8 @@ class Agent:
         while True:
             notify("WATCHDOG=1")
             # An idle site sends no frames, so the links' heartbeats teach the clock its lead.
-            for peer in context.mesh.stats()["peers"].values():
-                if peer["clock_skew_s"] is not None:
-                    lead_s = peer["clock_skew_s"] - peer["round_trip_s"] / 2
-                    context.clock.observe((now := wall_us()) + int(lead_s * 1e6), now)
+            whole = context.mesh.topology.sites <= context.mesh.topology.live_sites
+            context.clock.follow(context.mesh.fastest_clock()[0], whole, wall_us())
             floors = [
                 self.terms[shard].restart_floor if shard in self.terms else worker.floor
                 for shard, worker in self.fleet.workers.items()

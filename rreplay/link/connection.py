@@ -64,6 +64,7 @@ class Link(asyncio.Protocol):
         self.peer = Peer()
         self.round_trip_s: float | None = None
         self.clock_skew_s: float | None = None  # how far the other clock is ahead
+        self.fastest = 0, 0  # of the wall clocks known there: at least how far ahead of ours, and hops away
         self.error: str | None = None
         self.rejection: str | None = None  # the reason that is counted, if this side turned it away
         self.settled = asyncio.Event()  # admitted or closed
@@ -155,10 +156,10 @@ class Link(asyncio.Protocol):
             self._loop.call_soon(self.close, "the other side does not read")
         self.pump()
 
-    def beat(self, have: Mapping[Origin, int]) -> None:
+    def beat(self, have: Mapping[Origin, int], fastest: tuple[int, int]) -> None:
         now_us = time.monotonic_ns() // 1000
         echo_us = None if self._echo_lead_us is None else now_us + self._echo_lead_us
-        self.send(Heartbeat(time.time_ns() // 1000, now_us, echo_us, dict(have)))
+        self.send(Heartbeat(time.time_ns() // 1000, now_us, echo_us, dict(have), fastest))
 
     def check_silence(self) -> None:
         """Call once a tick. Any byte is a sign of life, so a long frame does not look like a drop."""
@@ -247,6 +248,7 @@ class Link(asyncio.Protocol):
     def _measure(self, beat: Heartbeat) -> None:
         now_us = time.monotonic_ns() // 1000
         self._echo_lead_us = beat.stamp_us - now_us
+        self.fastest = beat.clock_us + beat.fastest[0] - time.time_ns() // 1000, beat.fastest[1] + 1
         if beat.echo_us is not None:
             self.round_trip_s = max(now_us - beat.echo_us, 0) / 1e6
             self.clock_skew_s = beat.clock_us / 1e6 + self.round_trip_s / 2 - time.time()

@@ -119,6 +119,13 @@ class Mesh:
     def reachable(self, site: str) -> bool:
         return site in self.topology.live_sites
 
+    def fastest_clock(self) -> tuple[int, int]:
+        """How far the fastest believable wall clock of any reachable agent is ahead, and the hops to it."""
+        # A lead that only goes round in a loop runs out of hops.
+        most_us, most_hops = self._config.max_clock_skew * 1e6, len(self.topology.routes)
+        heard = (link.fastest for link in self._feeds)
+        return max([(0, 0), *((us, hops) for us, hops in heard if us <= most_us and hops < most_hops)])
+
     def agents(self, site: str) -> list[str]:
         """The reachable agents of a site, the nearest first."""
         nodes = (self.topology.nodes[name] for name in self.topology.routes)
@@ -248,7 +255,7 @@ class Mesh:
             have = {
                 origin: min(last, self._knowledge.released(origin)) for origin, last in self._heads().items()
             }
-        link.beat(have)
+        link.beat(have, self.fastest_clock())
 
     def _node(self, read_only: bool) -> Node:
         config = self._config

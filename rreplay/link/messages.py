@@ -47,6 +47,7 @@ class Heartbeat(_Message):
     stamp_us: int  # monotonic clock, to be echoed
     echo_us: int | None  # the stamp last received, plus the time since
     have: dict[Origin, Seq] = {}  # the last seq of the rings that grew
+    fastest: tuple[int, int] = 0, 0  # the lead of the fastest wall clock known, and the hops to it
 
 
 class Update(msgspec.Struct, array_like=True, gc=False):
