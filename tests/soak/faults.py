@@ -161,6 +161,7 @@ def full_disk(world, chance):
     resource.prlimit(agent.pid, resource.RLIMIT_FSIZE, (0, before[1]))
     _hold(chance)
     resource.prlimit(agent.pid, resource.RLIMIT_FSIZE, before)
+    time.sleep(1.2)  # conflicts wait in memory until the next try, and a kill would lose them: a stated limit
 
 
 def _wait_copied(site):

@@ -30,25 +30,27 @@ class Op:
     offset: int = 0  # of that stream, just after the operation
     agent_offset: int = 0  # what an agent had acknowledged by then
     dropped: bool = False  # the site's Redis went on without it
+    unread: bool = False  # Redis kept it, but its stream broke before an agent had read this far
     stamped_by: float = math.inf
 
     def __repr__(self):
         words = [self.action, self.key.decode(), self.field.decode(), repr(self.value), f"at {self.site}"]
-        where = f"{self.stream[:6]}+{self.offset}{' dropped' * self.dropped}"
+        where = f"{self.stream[:6]}+{self.offset}{' dropped' * self.dropped}{' unread' * self.unread}"
         return f"{' '.join(words)} -> {self.reply!r} ({self.start:.2f} s, {where}, {self.fate.name})"
 
 
-def settle_fates(ops, successors, current, seen_by_agents):
+def settle_fates(ops, successors, current, read_by_agents, broken=()):
     """Excuses the writes that are past both the end of a replaced stream and all that any ring holds of it.
 
     `successors` maps a stream to the one that took it over and the last offset that they share. `current`
-    is the masters' streams now. `seen_by_agents()` gives the highest offset of each stream in any ring.
+    is the masters' streams now. `read_by_agents()` gives each stream's sorted ranges of offsets in any ring.
+    `broken` is the sites whose agents found that a stream did not go on.
     """
     by_stream = defaultdict(list)
     for op in ops:
         if op.fate is Fate.KEPT:
             by_stream[op.stream].append(op)
-    seen = seen_by_agents() if by_stream.keys() - current else {}
+    read = read_by_agents() if broken or by_stream.keys() - current else {}
     for answered in by_stream.values():
         acknowledged = list(accumulate((op.agent_offset for op in answered), max))
         for index, op in enumerate(answered):
@@ -58,6 +60,12 @@ def settle_fates(ops, successors, current, seen_by_agents):
             while lineage[-1] in successors and op.offset <= successors[lineage[-1]][1]:
                 lineage.append(successors[lineage[-1]][0])
             op.dropped = lineage[-1] not in current
-            reached = max(acknowledged[-1], *(seen.get(stream, 0) for stream in lineage))
-            if op.dropped and op.offset > reached:
+            ranges = [read[stream] for stream in lineage if stream in read]
+            if op.dropped and op.offset > max([acknowledged[-1], *(each[-1][1] for each in ranges)]):
                 op.fate = Fate.EXCUSED
+            op.unread = op.site in broken and not any(_holds(each, op.offset) for each in ranges)
+
+
+def _holds(ranges, offset):
+    before = bisect_left(ranges, (offset,))
+    return before > 0 and offset <= ranges[before - 1][1]

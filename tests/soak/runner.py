@@ -19,6 +19,7 @@ from tests.soak.world import World, wait_replicated
 _OVERLAP = 4
 _LONGEST_GAP_S = 0.8
 _MEND_S = 10
+_MIGRATE_MS = 5000
 _CLOCK_READ_S = 0.1
 # How far the figures may rise above those of the first round. Caches, rings and the conflict log fill later.
 _GROWTH = {
@@ -50,6 +51,7 @@ class Soak:
         self._kinds, self._round_s, self._settle_s = list(kinds), round_s, settle_s
         self._chance, self._directory = random.Random(seed), lab.dir
         self._checked = {}  # the last round's data, which must not change again
+        self._jumps_s = 0  # of the round before the last, which no clock remembers
 
     def run(self, seconds=math.inf, faults=math.inf):
         """Until either limit is reached, or a round has a finding."""
@@ -76,6 +78,7 @@ class Soak:
     def _round(self, seconds):
         world, began = self.world, time.time()
         self._counted, self._outages = world.conflict_counts(), []
+        world.skew_s, self._jumps_s = world.skew_s - self._jumps_s, world.skew_s - self._jumps_s
         workloads = [kind(self.result.rounds, list(world.clients)) for kind in WORKLOADS]
         for client in world.clients.values():
             client.ops, client.workloads = [], workloads
@@ -88,7 +91,7 @@ class Soak:
         findings += [f"exited: {agent.log_tail(25)}" for agent in world.group.agents if not agent.running]
         findings += hindrances(ops, self._outages)
         findings = findings or self._judge(workloads, ops, began) or self._growth()
-        self.result.operations.update(op.fate.name.lower() for op in ops)
+        self.result.operations.update("unread" if op.unread else op.fate.name.lower() for op in ops)
         if findings:
             (self._directory / "history.pickle").write_bytes(pickle.dumps(ops))
         world.forget_erased()
@@ -132,8 +135,10 @@ class Soak:
             for site in group:
                 wait_replicated(site.redis)
             contents = self._agreed()
-            settle_fates(ops, world.successors, world.current_streams(), lambda: world.seen_by_agents(began))
             logs = world.new_log_lines()
+            broken = {agent.site for agent, lines in logs.items() if "does not go on" in "".join(lines)}
+            streams = world.current_streams()
+            settle_fates(ops, world.successors, streams, lambda: world.read_by_agents(began), broken)
             syncs = [a.site for a, lines in logs.items() for line in lines if "starts a full sync" in line]
             self.result.full_syncs += len(syncs)
             # Sites can be equal for a moment while a mend is still on its way.
@@ -148,7 +153,8 @@ class Soak:
                 contents = self._agreed()
         except (AssertionError, TimeoutError) as error:
             return [f"the sites do not converge: {error}"]
-        findings += [f"{a} logged a traceback" for a, lines in logs.items() if "Traceback" in "".join(lines)]
+        if crashed := [agent for agent, lines in logs.items() if "Traceback" in "".join(lines)]:
+            return [*findings, *(f"{agent} logged a traceback" for agent in crashed)]
         self.result.conflicts.update(record.reason for record in records)
         return findings + list(self._uncounted(logged)) + self._retire(workloads, contents)
 
@@ -165,7 +171,8 @@ class Soak:
     def _retire(self, workloads, contents):
         """The last round's keys came through this one untouched, and those deleted before stayed away."""
         old = {key: entry for key, entry in contents.items() if not any(w.owns(key) for w in workloads)}
-        dumps = {"checked": self._checked, "now": old}
+        undrifted = {key: self._before_migration(key, entry) for key, entry in old.items()}
+        dumps = {"checked": self._checked, "now": undrifted}
         changes = differences({name: {(0, k): e for k, e in keys.items()} for name, keys in dumps.items()})
         self._checked = {key: entry for key, entry in contents.items() if key not in old}
         if changes:
@@ -175,6 +182,12 @@ class Soak:
                 client.delete(*old)
             self.world.group.barrier(self._settle_s)
         return []
+
+    def _before_migration(self, key, entry):
+        """MIGRATE sends the time that is left, so Redis itself adds the transfer's to a deadline."""
+        before = key in self._checked and self._checked[key].deadline
+        drifted = before and entry.deadline and 0 < entry.deadline - before <= _MIGRATE_MS
+        return entry._replace(deadline=before) if drifted and self.result.faults["reshard"] else entry
 
     def _growth(self):
         self.result.usage.append(usage := self.world.usage())

@@ -1,10 +1,13 @@
 """The checker on histories small enough to read."""
 
 import pytest
+import redis
 
+from rreplay.backlog.conflicts import Record, Side
 from rreplay.lab import Entry
 from tests.soak import workloads
 from tests.soak.history import Fate, Op, settle_fates
+from tests.soak.service import Outage, hindrances
 from tests.soak.workloads import Outcome
 
 KEY = b"k"
@@ -83,5 +86,37 @@ def test_only_what_neither_the_new_master_nor_an_agent_had_is_excused(replica_ha
     ops = [op("add", stream="old", offset=offset) for offset in (10, 20, 30)] + [
         op("add", stream="new", offset=40)
     ]
-    settle_fates(ops, {"old": ("new", replica_had)}, {"new"}, lambda: {"old": agent_had})
+    settle_fates(ops, {"old": ("new", replica_had)}, {"new"}, lambda: {"old": [(0, agent_had)]})
     assert [each.fate for each in ops] == [Fate.KEPT] * kept + [Fate.EXCUSED] * (3 - kept) + [Fate.KEPT]
+
+
+def test_only_a_write_in_a_gap_of_a_broken_stream_is_unread():
+    ops = [op("add", offset=offset) for offset in (10, 20, 30)] + [op("add", site="b", offset=20)]
+    settle_fates(ops, {}, {"a", "b"}, lambda: {"a": [(0, 10), (25, 30)]}, broken={"a"})
+    assert [each.unread for each in ops] == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("read", "logged", "right"), [(b"1", b"", True), (None, b"1", True), (None, b"3", False)]
+)
+def test_a_value_that_no_client_replaced_must_be_in_the_conflict_log(read, logged, right):
+    ops = [op("SET", b"1", reply=None), op("SET", b"2", reply=read, site="b")]
+    record = Record(1, "lost", 0, KEY, Side("a", 0, "set", [b"SET", KEY, logged]))
+    outcome = Outcome({KEY: Entry("", b"2", None)}, conflicts=(record,))
+    assert (not list(workloads.Registers(1, ["a", "b"]).check_log(ops, outcome))) == right
+
+
+@pytest.mark.parametrize(
+    ("error", "outages", "served_elsewhere", "right"),
+    [
+        (redis.TimeoutError(), [], 50, False),
+        (redis.TimeoutError(), [], 0, True),
+        (redis.TimeoutError(), [Outage("a", 9, 11)], 50, True),
+        (redis.TimeoutError(), [Outage("b", 9, 11), Outage("a", 1, 2)], 50, False),
+        (redis.ResponseError("BUSY"), [], 0, False),
+    ],
+)
+def test_only_its_own_redis_or_the_machine_may_hold_a_client_up(error, outages, served_elsewhere, right):
+    others = [op("add", site="b", start=11, end=11)] * served_elsewhere
+    ops = [op("add", reply=error, fate=Fate.UNKNOWN, start=10, end=12), *others]
+    assert (not list(hindrances(ops, outages))) == right

@@ -65,6 +65,9 @@ class Workload:
     def written(self, op):
         return (op.key,)
 
+    def check_log(self, ops, outcome):
+        return ()
+
 
 class Counters(Workload):
     """Each increment adds another power of four, so a total's digits say how often each one counted."""
@@ -117,7 +120,7 @@ class Registers(Workload):
     def check(self, ops, outcome):
         writes = [op for op in ops if op.reply not in (0, None) or op.action in ("SET", "HSET")]
         for (key, field), rivals in _by(writes, lambda op: (op.key, op.field)):
-            final, kept = outcome.value(key, field), [op for op in rivals if op.fate is Fate.KEPT]
+            final, kept = outcome.value(key, field), list(filter(self._must_count, rivals))
             beaten = {
                 op: next((later for later in kept if self._follows(later, op, outcome.skew_s)), None)
                 for op in rivals
@@ -127,11 +130,12 @@ class Registers(Workload):
                 last = max(beaten, key=lambda op: op.start, default=None)
                 later = beaten.get(last) or kept[-1:]
                 yield f"{key} {field} ends as {final}, from {last}, though later came {later}"
+
+    def check_log(self, ops, outcome):
         for key, history in _by((op for op in ops if not op.field), lambda op: op.key):
             yield from self._silent_losers(key, history, outcome)
 
-    @staticmethod
-    def _silent_losers(key, ops, outcome):
+    def _silent_losers(self, key, ops, outcome):
         """Each write to a string returns the value that it replaces, so any other that is gone has lost."""
         read = {op.reply for op in ops}
         known = read | {outcome.value(key)}
@@ -140,9 +144,14 @@ class Registers(Workload):
                 loser, winner = (_value_of(side) for side in (record.loser, record.winner))
                 # A client that reads the loser, before it is mended, replaces the winner with it.
                 known |= {loser, winner} if loser in read else {loser}
-        silent = [op for op in ops if op.fate is Fate.KEPT and op.value and op.value not in known]
+        silent = [op for op in ops if self._must_count(op) and op.value and op.value not in known]
         if len(silent) > sum(op.fate is Fate.UNKNOWN for op in ops):
             yield f"a write lost and is in no conflict log: {', '.join(map(str, silent))}"
+
+    @staticmethod
+    def _must_count(op):
+        """Another site's write beats one that no agent could read, since nothing shows that it was made."""
+        return op.fate is Fate.KEPT and not op.unread
 
     @staticmethod
     def _follows(later, op, skew_s):
@@ -178,12 +187,16 @@ class Unions(Workload):
         return op.key, op.field
 
     def check(self, ops, outcome):
-        refused = {record.key for record in outcome.conflicts if record.reason == "refused"}
         for op in ops:
             pair = [outcome.value(key) for key in self.written(op)]
             if pair != [{op.value}] * 2 and (op.fate is Fate.KEPT or pair != [None, None]):
                 yield f"a union left {pair}: {op}"
-            elif pair[0] and op.key not in refused and "cluster" not in {op.site, *outcome.synced}:
+
+    def check_log(self, ops, outcome):
+        refused = {record.key for record in outcome.conflicts if record.reason == "refused"}
+        for op in ops:
+            sent = outcome.value(op.key) and not op.unread and "cluster" not in {op.site, *outcome.synced}
+            if sent and op.key not in refused:
                 yield f"a refused write is in no conflict log: {op}"
 
 
@@ -291,12 +304,15 @@ class Transactions(Workload):
         return op.key, op.key + b"twin"
 
     def check(self, ops, outcome):
+        copied = {op.key for op in ops if op.action == "write" and op.unread}
         for op in ops:
             if op.action == "write":
                 pair = [outcome.value(key) for key in self.written(op)]
                 if pair != [b"1", b"1"] and (op.fate is Fate.KEPT or pair != [None, None]):
                     yield f"a transaction left {pair}: {op}"
-            elif op.fate is not Fate.UNKNOWN and op.reply[0] != op.reply[1] and op.site not in outcome.synced:
+            elif op.fate is not Fate.UNKNOWN and op.reply[0] != op.reply[1]:
+                if op.site in outcome.synced or op.key in copied:
+                    continue
                 yield f"half a transaction was visible: {op}"
 
 
@@ -305,11 +321,16 @@ WORKLOADS = [Counters, Registers, Unions, Sets, Queues, Streams, Sessions, Trans
 
 def check(workloads, ops, outcome):
     ops = [op for op in ops if op.fate is not Fate.REFUSED]
+    # A stated limit: where a recovery finds writes without a history, one value wins and the other is logged.
+    yielded = {record.key for record in outcome.conflicts if record.reason == "recovery"}
     findings = []
     for workload in workloads:
         own = [op for op in ops if workload.owns(op.key)]
         written = {key for op in own for key in workload.written(op)}
         ghosts = [key for key in outcome.contents if workload.owns(key) and key not in written]
-        found = [*workload.check(own, outcome), *(f"nobody wrote {key}" for key in ghosts)]
+        forfeited = {op.key for op in own if op.unread and not yielded.isdisjoint(workload.written(op))}
+        own = [op for op in own if op.key not in forfeited]
+        found = [*workload.check(own, outcome), *workload.check_log(own, outcome)]
+        found += [f"nobody wrote {key}" for key in ghosts]
         findings += [f"{type(workload).__name__}: {finding}" for finding in found]
     return findings

@@ -4,7 +4,7 @@ import os
 import random
 import shutil
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import redis
@@ -72,8 +72,8 @@ class World:
             note_successor(self.successors, info)
         return {info["master_replid"] for info in infos}
 
-    def seen_by_agents(self, since):
-        seen = Counter()
+    def read_by_agents(self, since):
+        read = defaultdict(set)
         for data_dir in self._data_dirs():
             if not (data_dir / "rings").exists():
                 continue
@@ -81,8 +81,8 @@ class World:
             for origin in reader.origins():
                 for _, _, frame in reader.scan(origin, timestamp=int((since - self.skew_s - 1) * 1e6)):
                     if frame:
-                        seen[frame.replication_id] = max(seen[frame.replication_id], frame.end_offset)
-        return seen
+                        read[frame.replication_id].add((frame.start_offset, frame.end_offset))
+        return {stream: sorted(ranges) for stream, ranges in read.items()}
 
     def new_log_lines(self):
         lines = {}
