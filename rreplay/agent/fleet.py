@@ -11,6 +11,7 @@ from typing import Any
 from rreplay.agent.context import Context
 from rreplay.agent.feature import Feature
 from rreplay.agent.leases import Leases
+from rreplay.agent.rivals import Rivals
 from rreplay.agent.survey import Survey
 from rreplay.agent.term import Term
 from rreplay.agent.worker import Worker
@@ -36,6 +37,7 @@ class Fleet(Feature):
         self.commands["handover"] = self._hand_over
         self._terms, self._features = terms, features
         self._leases, self._survey = Leases(context, terms), Survey(context)
+        self._rivals = Rivals(context, self._survey)
         self._problem: str | None = None
         self._complete = False  # whether every master that has slots has a worker
         self._homeless: Counter[tuple[str, int]] = Counter()
@@ -60,7 +62,9 @@ class Fleet(Feature):
     async def run(self) -> None:
         with closing(Locator()) as locator:
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._rivals.run())
                 while True:
+                    asked_at = time.monotonic()
                     try:
                         problem = await self._assign(await locator.seats(self.context.config), tasks)
                     except (OSError, RedisError) as error:
@@ -69,6 +73,8 @@ class Fleet(Feature):
                                 f"Redis denies a command ({error}); grant what `rreplay acl` prints"
                             ) from None
                         problem = f"waiting for Redis: {str(error) or 'timed out'}"
+                    for worker in self.workers.values():
+                        worker.confirm(asked_at)
                     if problem and problem != self._problem:
                         log.warning("%s", problem)
                     self._problem = problem
@@ -87,7 +93,14 @@ class Fleet(Feature):
         for name, seat in named.items():
             if name not in self.workers:
                 self.workers[name] = Worker(
-                    self.context, name, seat, self._terms, self._features, self._leases, self._survey
+                    self.context,
+                    name,
+                    seat,
+                    self._terms,
+                    self._features,
+                    self._leases,
+                    self._survey,
+                    self._rivals,
                 )
                 tasks.create_task(self._employ(name))
             self.workers[name].follow(seat)

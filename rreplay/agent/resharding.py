@@ -73,6 +73,8 @@ class Resharding:
         if quiet and not stretch.foreign and not without(stretch.seal.slots, settled):
             return verdicts
         await tail.catch_up()
+        if stretch.recorded:
+            return verdicts  # another agent has judged it meanwhile, so it may have been released
         commands = stretch.unjudged_commands()
         slots, mask = slots_of([command[1] for _, command in commands]), slot_mask(settled)
         later: dict[tuple[int, bytes], deque[Command]] = {}

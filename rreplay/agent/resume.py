@@ -51,14 +51,14 @@ def promoted_at(replication_id: str, info: dict[str, str]) -> int | None:
     return int(info["second_repl_offset"]) - 1 if info["master_replid2"] == replication_id else None
 
 
-async def await_rings(context: Context, seal: Seal) -> None:
+async def await_rings(context: Context, seal: Seal, heads: Position) -> None:
     """Frames of another holder may still be on their way here. Waits for as long as any arrive."""
     backlog, held, deadline = context.backlog, -1, 0.0
     while True:
         reports = context.mesh.reports().values()
         own = seal.checkpoint.seq if seal.checkpoint.origin == seal.origin else 0
         own = max([own, *(report.applied.get(seal.origin, 0) for report in reports)])
-        wanted = furthest([seal.applied, {seal.origin: own}])
+        wanted = furthest([seal.applied, {seal.origin: own}, heads])
         if all(backlog.last(origin) >= seq for origin, seq in wanted.items()):
             return
         if held < (held := sum(map(backlog.last, wanted))):

@@ -44,6 +44,7 @@ class Tail:
         self._context, self.replica, self._wake = context, start.replica, wake
         self._sealed: list[Frame] = []
         self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
+        self.may_ship: Callable[[], bool] = lambda: True  # false while its master may have been replaced
         self.orphaned = False  # its master takes no more seals
         self._known, self._began = known, time.monotonic()
         self._seal_requested = False
@@ -128,7 +129,8 @@ class Tail:
     def ship(self) -> None:
         if self.capture.stretches:
             self._sealed += self.capture.derive()
-            self.capture.release(self._store)
+            if self.orphaned or self.may_ship():
+                self.capture.release(self._store)
 
     def _store(self, frame: Frame) -> None:
         context = self._context

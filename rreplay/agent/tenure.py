@@ -1,6 +1,7 @@
 """One hold on a shard's lease at one master: the tail, and a term for each arrangement of its slots."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -26,12 +27,14 @@ from rreplay.core.ledger import Server
 from rreplay.core.merger import Merger
 from rreplay.core.seals import Seal, decode_seal, encode_seal
 from rreplay.core.selection import Selector
+from rreplay.core.writes import Conflict
 from rreplay.store.connection import Connection
 from rreplay.store.events import Listener, enable_events
 from rreplay.store.own_keys import NODE_FACT
 from rreplay.store.shard import Shard, Stored, eviction_policy
 from rreplay.store.topology import Master, Seat
 
+_LOGGED_FACT = "logged"  # until the window is rebuilt: the frames whose conflicts are surely in a log
 _SAVE_S = 1.0
 _FRAME_PATIENCE_S = 15.0
 _BUSY_S = 0.01
@@ -74,9 +77,11 @@ class Tenure:
         saved: SavedSeal,
         resharding: Resharding,
         leases: Leases,
+        may_ship: Callable[[], bool],
     ) -> None:
         self._context, self._seat, self._shard = context, seat, shard
         self._saved, self._resharding, self._leases = saved, resharding, leases
+        self._may_ship = may_ship
         self._wake, self._rested_at = asyncio.Event(), time.monotonic()
 
     async def attach(
@@ -108,6 +113,7 @@ class Tenure:
             judge = Judge(connection, listener, seal.facts.get("totals", "") if seal else "")
             capture = Capture(start.checkpoint, context.rules, await shard.key_specs(), shard.is_cluster)
             tail = Tail(context, shard, start, capture, judge, self._wake.set, seal)
+            tail.may_ship = self._may_ship
             tail.review = self._resharding.review if shard.is_cluster else None
             connection.on_close = lambda: tail.interrupt(connection.error)
             listener.connection.on_close = lambda: tail.interrupt(listener.connection.error)
@@ -153,6 +159,7 @@ class Tenure:
         holding = Holding(self._seat.layout.owned, {}, {})
         if seal:
             tail.facts = dict(seal.facts)
+            tail.facts.setdefault(_LOGGED_FACT, json.dumps(seal.seen))
             context.clock.pass_own(seal.timestamp)
             slots = seal.slots if shard.is_cluster and start.history == "unbroken" else holding.slots
             holding = Holding(slots, seal.applied | (start.kept or {}), seal.floor)
@@ -199,6 +206,15 @@ class Tenure:
                 await self._rest()
         return True
 
+    def _log_once(self, conflicts: list[Conflict]) -> None:
+        """The last batch's, which this agent may or may not have logged before it stopped."""
+        log = self._context.conflicts
+        unlogged = {(c.db, c.key, c.loser.timestamp if c.winner else None): c for c in conflicts}
+        for record in log.read() if unlogged else ():
+            unlogged.pop((record.db, record.key, record.loser.timestamp_us if record.winner else None), None)
+        if unlogged:
+            log.add(list(unlogged.values()))
+
     async def _open_term(self, holding: Holding, rows: DiskRows) -> Term:
         context, shard, tail, capture = self._context, self._shard, self._tail, self._tail.capture
         applied = holding.applied | {capture.framed.origin: capture.framed.seq}
@@ -210,12 +226,15 @@ class Tenure:
         merger = Merger(tail.origin, holding.floor, context.backlog, selector, rows, context.clock, server)
         merger.limit, merger.halves = self._resharding.limit, rewind.halves_of(tail.facts)
         if await self._await_window(holding, applied):
-            for _ in merger.rebuilding(applied, wall_us()):
+            for _ in merger.rebuilding(applied, wall_us(), json.loads(tail.facts.get(_LOGGED_FACT, "null"))):
                 await self._rest()
         else:
             merger.jump(applied)  # a history with holes would mend keys to wrong values
         merger.enter_local(
             [frame for frame in tail.take_frames() if frame.seq > applied.get(frame.origin, 0)]
         )
+        self._log_once(merger.conflicts)
+        merger.conflicts = []
+        tail.facts.pop(_LOGGED_FACT, None)
         master = Master(self._name, self._seat.node, holding.slots, shard.own_key)
         return Term(context, master, tail, merger, self._wake)

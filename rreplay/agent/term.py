@@ -183,7 +183,14 @@ class Term:
             done.set_result(None)
         return True
 
+    def _log_conflicts(self) -> None:
+        """Before the next seal, since a restart looks for them only after its `seen`."""
+        if self.merger.conflicts:
+            conflicts, self.merger.conflicts = self.merger.conflicts, []
+            self._context.conflicts.add(conflicts)
+
     def _ran(self) -> None:
+        self._log_conflicts()
         self._note_flush()
         for callback in self.after_batch:
             callback()
@@ -207,9 +214,7 @@ class Term:
             ran = await self._seal()
         moved = merger.applied != before
         self._news = self._news or moved
-        if merger.conflicts:
-            conflicts, merger.conflicts = merger.conflicts, []
-            self._context.conflicts.add(conflicts)
+        self._log_conflicts()
         if ran or moved:
             for callback in self.on_progress:
                 callback()

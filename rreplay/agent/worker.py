@@ -4,17 +4,20 @@ import asyncio
 import errno
 import logging
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from rreplay.agent.context import Context
 from rreplay.agent.feature import Feature
 from rreplay.agent.leases import Leases
 from rreplay.agent.resharding import Resharding
 from rreplay.agent.resume import await_rings, promoted_at
+from rreplay.agent.rivals import Rivals
 from rreplay.agent.survey import Survey
 from rreplay.agent.tail import Tail
 from rreplay.agent.tenure import SavedSeal, Tenure
 from rreplay.agent.term import Term
+from rreplay.config import Address
 from rreplay.core.frames import Position
 from rreplay.core.seals import Seal
 from rreplay.core.slots import shared_slots
@@ -47,6 +50,7 @@ class Worker:
         features: list[Feature],
         leases: Leases,
         survey: Survey,
+        rivals: Rivals,
     ) -> None:
         self.seat = seat
         self.master = Master(name, seat.node, seat.layout.owned, b"" if seat.node_id else MAIN_KEY)
@@ -56,7 +60,8 @@ class Worker:
         self.masters: set[str] = set()  # the ids of all that own slots
         self.had_slots = bool(seat.layout.owned)
         self._context, self._terms, self._features = context, terms, features
-        self._leases, self._survey = leases, survey
+        self._leases, self._survey, self._rivals = leases, survey, rivals
+        self._confirmed_at: dict[Address, float] = {}  # when each was last looked up as the master
         self._resharding = Resharding(context, name, survey)
         self._saved = SavedSeal(context.config.data_dir / "shards" / name)
         self._called = asyncio.Event()
@@ -69,6 +74,13 @@ class Worker:
             log.info("shard %s has a new master at %s", self.master.shard, seat.node)
             self._called.set()
         self.seat, self.had_slots = seat, self.had_slots or bool(seat.layout.owned)
+
+    def confirm(self, asked_at: float) -> None:
+        """A look-up that began then has named no other master."""
+        self._confirmed_at[self.seat.node.address] = asked_at
+
+    def _may_ship(self, address: Address) -> bool:
+        return self._confirmed_at.get(address, 0) >= self._rivals.awake_since()
 
     def release(self) -> None:
         self._called.set()
@@ -118,7 +130,7 @@ class Worker:
     async def _serve(self) -> None:
         seat, name = self.seat, self.master.shard
         self.master = self.master._replace(node=seat.node, slots=seat.layout.owned)
-        with closing(await Connection.open(seat.node)) as connection:
+        with closing(await Connection.open(seat.node)) as connection, ExitStack() as stack:
             info = await connection.info()
             if info["role"] != "master":
                 raise ConnectionError("it is a replica; point `redis` at the master")
@@ -126,12 +138,14 @@ class Worker:
             shard = Shard(connection, MAIN_KEY, info)
             stored = await self._await_lease(shard)
             self.state = "starting"
+            stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
             seal = stored.seal if stored else (former and former.newest_seal) or self._saved.load()
-            if seal and seal.holder != self._context.agent_id:
-                await await_rings(self._context, seal)
+            if seal:
+                await self._await_frames(seal, info)
             all_framed = await self._part_with_former(stored, info)
-            tenure = Tenure(self._context, seat, shard, self._saved, self._resharding, self._leases)
+            may_ship = partial(self._may_ship, seat.node.address)
+            tenure = Tenure(self._context, seat, shard, self._saved, self._resharding, self._leases, may_ship)
             try:
                 if stored is None and self._is_added(seal):
                     self._survey.tails[name] = await tenure.attach_added(name, seal)
@@ -146,6 +160,13 @@ class Worker:
                         async with asyncio.timeout(1):
                             await shard.release()
                 raise
+
+    async def _await_frames(self, seal: Seal, info: dict[str, str]) -> None:
+        heads: Position = {}
+        if seal.checkpoint.replication_id != info["master_replid"]:
+            heads = await self._rivals.await_departure(self.master.shard)
+        if heads or seal.holder != self._context.agent_id:
+            await await_rings(self._context, seal, heads)
 
     def _begun(self, term: Term) -> None:
         if self.state != "active":

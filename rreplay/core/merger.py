@@ -22,7 +22,7 @@ from rreplay.core.selection import Selection, Selector
 from rreplay.core.steps import Moment
 from rreplay.core.sweeping import Walk
 from rreplay.core.window import Frames, Rows, Window
-from rreplay.core.writes import Key
+from rreplay.core.writes import Conflict, Key
 
 BATCH_COMMANDS = 3000
 BATCH_BYTES = 1024 * 1024
@@ -82,9 +82,9 @@ class Merger(Ledger):
         """Go over the frames that ran before a restart. Their exact order is lost."""
         deque(self.rebuilding(applied, wall_us), maxlen=0)
 
-    def rebuilding(self, applied: Position, wall_us: int) -> Iterator[None]:
-        """`rebuild`, a frame at a time."""
-        self._now_ms = wall_us // 1000
+    def rebuilding(self, applied: Position, wall_us: int, logged: Position | None = None) -> Iterator[None]:
+        """`rebuild`, a frame at a time. It reports only the conflicts of frames after `logged`."""
+        self._now_ms, unlogged = wall_us // 1000, list[Conflict]()
         for origin in applied:
             start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
             self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
@@ -95,7 +95,10 @@ class Merger(Ledger):
                 self._enter_ran(frame)
             elif selection := self._if_needed(frame):
                 self._sweep_histories(selection.sweeps, ran=False)
-                self._enter(frame, selection, Batch())
+                self._enter(frame, selection, None if self._has_run(frame) else Batch())
+            if logged is not None and frame.seq > logged.get(frame.origin, 0):
+                unlogged += self.conflicts
+            self.conflicts = []
             self.window.enter(frame)
             self.applied[frame.origin] = frame.seq
             self.contests.land()
@@ -103,7 +106,7 @@ class Merger(Ledger):
             yield
         self.applied.update(applied)
         self.window.head.update(applied)
-        self._derived, self.conflicts, self.homeless = [], [], Counter()
+        self._derived, self.conflicts, self.homeless = [], unlogged, Counter()
         for history in self.contests.unsettled.values():
             history.unsure, history.ran_before = True, {}
 

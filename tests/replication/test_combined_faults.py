@@ -8,6 +8,7 @@ import pytest
 from redis.crc import key_slot
 
 from rreplay.backlog import BacklogReader
+from rreplay.backlog.conflicts import ConflictLog
 from rreplay.core.frames import unpack_part
 from rreplay.lab import wait_until
 
@@ -117,3 +118,37 @@ def test_a_refill_from_a_cluster_misses_no_key_of_a_moving_slot(lab):
     wait_until(lambda: re.search("took|tried again|needs a full sync", b.agent.log()[logged:]))
     a.redis.move_slots([slot], target)
     assert group.wait_equal().keys() == {(0, b"{b}moved"), (0, b"{b}stays")}
+
+
+def test_a_holder_that_wakes_at_a_replaced_master_ships_no_write_again(lab):
+    servers = lab.sentinel()
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    standby, old, [replica] = a.add_agent(), servers.master(), servers.replicas()
+    group.barrier()
+    # The pause begins with the write, so its seal runs only at the old master, and after the failover.
+    old.admin.pipeline().incr("count").execute_command("CLIENT", "PAUSE", 60_000, "WRITE").execute()
+    wait_until(lambda: replica.admin.get("count") and old.admin.info("clients")["blocked_clients"])
+    a.agent.freeze()
+    servers.failover()
+    standby.wait_for(lambda: b.client().get("count"), 60, "to ship the write from the new master")
+    old.admin.client_unpause()
+    a.agent.thaw()
+    wait_until(lambda: a.agent.status()["shards"][0]["state"] == "standby")
+    assert group.wait_equal()[0, b"count"].value == b"1"
+
+
+def test_a_refused_write_is_logged_and_fetched_after_a_crash_and_a_move_of_its_slot(lab):
+    a, b = group = lab.sites("a", "b", redis={"b": lab.cluster(2)}, start=False)
+    (b.agent.directory / "sitecustomize.py").write_text(
+        "import os, rreplay.backlog.conflicts as c; c.ConflictLog.add = lambda *_: os._exit(1)"
+    )
+    a.agent.start(wait=False)
+    b.agent.start(env={"PYTHONPATH": str(b.agent.directory)})
+    a.client().sadd("{a}source", 1)
+    group.barrier()
+    a.client().sunionstore("{b}union", "{a}source")
+    assert b.agent.wait_exit() == 1
+    b.redis.move_slots([key_slot(b"b")], b.masters()[1])
+    b.agent.start()
+    assert group.wait_equal()[0, b"{b}union"].value == {b"1"}
+    assert [(r.reason, r.key) for r in ConflictLog(b.agent.data_dir).read()] == [("refused", b"{b}union")]
