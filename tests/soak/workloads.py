@@ -237,7 +237,7 @@ class Queues(Workload):
                 # A master that lacks its forerunner's pop is a second consumer, with or without an agent.
                 if max(Counter((op.site, op.dropped and op.stream) for op in takers).values()) > 1:
                     yield f"one site delivered a job twice: {', '.join(map(str, takers))}"
-                elif left[job] and one_consumer and any(op.fate is Fate.KEPT for op in takers):
+                elif left[job] and one_consumer and not all(op.dropped for op in takers):
                     yield f"a delivered job is back in its list: {takers[0]}"
 
 
