@@ -97,6 +97,11 @@ class Routes(Feature):
                 yield f"{subject} names site {target}, which has never been reached; start its agent"
             elif not topology.leads_to(topology.site, target) and not self.context.mesh.read_only:
                 yield f"{subject} names site {target}, but no path leads there; check each peer's direction"
+            elif topology.is_held_up(targets, target):
+                yield (
+                    f"{subject} may take no detour to site {target}, so such a write and all after it wait; "
+                    "restore the link that is down"
+                )
 
     def _note_targets(self, frame: Frame) -> None:
         context = self.context

@@ -1,5 +1,6 @@
 """The command line. Each command's file imports what is heavy only when it runs, so that all start fast."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -65,6 +66,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a key may lie outside the locale's encoding
     try:
         app(prog_name="rreplay")
     except OSError as error:

@@ -36,6 +36,8 @@ def ask(
                     if kind == "error":
                         raise UserError(value)
                     yield value
+        except UnicodeEncodeError:
+            raise UserError("an argument is not UTF-8 text; check the terminal's encoding") from None
         except TimeoutError:
             raise _frozen(config) from None
         except ConnectionError:

@@ -1,5 +1,6 @@
 """The commands in the rings, as `backlog dump`, `backlog tail` and `explain` find and print them."""
 
+import functools
 import heapq
 import sys
 import uuid
@@ -24,6 +25,11 @@ class Search(NamedTuple):
     until_us: int = 0
 
 
+@functools.lru_cache(maxsize=1024)
+def _uuids(path: tuple[bytes, ...]) -> list[str]:
+    return [str(uuid.UUID(bytes=site)) for site in path]
+
+
 class Found(NamedTuple):
     frame: Frame
     offset: int
@@ -31,22 +37,19 @@ class Found(NamedTuple):
     db: int
     words: list[bytes]
 
-    def _path(self) -> list[str]:
-        return [str(uuid.UUID(bytes=site)) for site in self.frame.path]
-
     def command(self, limit: int | None) -> str:
-        return " ".join(escape(word, limit) for word in self.words)
+        return " ".join([escape(word, limit) for word in self.words])
 
     def line(self, limit: int | None) -> str:
-        path = " ".join(f"RREPLAY {site}" for site in self._path())
-        return f"{path} ({self.command(limit)}) {self.db} {self.frame.timestamp}"
+        path = " RREPLAY ".join(_uuids(self.frame.path))
+        return f"RREPLAY {path} ({self.command(limit)}) {self.db} {self.frame.timestamp}"
 
     def document(self, limit: int | None) -> dict[str, Any]:
         return {
             "origin": self.frame.origin,
             "seq": self.frame.seq,
             "offset": self.offset,
-            "path": self._path(),
+            "path": _uuids(self.frame.path),
             "targets": self.targets,
             "db": self.db,
             "timestamp_us": self.frame.timestamp,

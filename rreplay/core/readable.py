@@ -47,7 +47,8 @@ def _spelt(command: Command) -> Command:
 
 
 def redis_words(command: Command) -> list[bytes]:
-    name, *arguments = _flat(_spelt(command))
+    spelt = _spelt(command) if command[0][:1] == b"@" else command
+    name, *arguments = spelt if {*map(type, spelt)} == {bytes} else _flat(spelt)
     return [name.upper(), *arguments]
 
 

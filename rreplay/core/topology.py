@@ -94,6 +94,21 @@ class Topology:
         needed.difference_update(targets, (origin_site, receiver))
         return crossed <= self.carriers(origin_site, targets) or len(crossed) <= len(needed)
 
+    def is_held_up(self, targets: tuple[str, ...], target: str) -> bool:
+        """Whether a site is reachable, but by no live path that this site's part for `targets` may take."""
+        carriers = self.carriers(self.site, targets)
+        reached, frontier = {self.me}, [self.me]
+        for name in frontier:
+            onward = [n for n in self.neighbours[name] if n not in reached and self.nodes[n].site in carriers]
+            reached.update(onward)
+            frontier += onward
+        agents = [name for name in self.routes if self.nodes[name].site == target]
+        return bool(agents) and not any(
+            name in reached
+            or self.may_cross(self.site, targets, [self.nodes[n].site for n in self.routes[name]], target)
+            for name in agents
+        )
+
     def unheard(self, origin_site: str, targets: tuple[str, ...]) -> set[str]:
         """The sites that have never said what links they have, and may yet offer a path of targets."""
         ends = {origin_site, *targets}

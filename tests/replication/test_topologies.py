@@ -106,6 +106,7 @@ def test_a_lost_routed_write_stops_holding_back_others_once_its_site_is_forgotte
     group.cut(a, c)
     a.client().set("ac:1", 1)
     pass_writes(a, b)
+    wait_problem(a, "may take no detour to site c")
     a.agent.kill()
     b.client().set("after", 1)
     command(b, "forget", "a", "--yes")

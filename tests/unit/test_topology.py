@@ -58,6 +58,14 @@ def test_a_part_crosses_a_non_target_only_without_a_configured_path_of_targets()
     assert not view.may_cross("a", ("c", "d", "e"), ["b"], "c")
 
 
+def test_a_target_is_held_up_only_while_every_permitted_path_is_down():
+    assert topology("a1", "a1-b1 b1-c1", down="a1-c1").is_held_up(("a", "c"), "c")
+    assert not topology("a1", "a1-b1 b1-c1").is_held_up(("a", "c"), "c")
+    assert not topology("a1", "a1-b1 b1-c1 a1-d1 d1-e1 e1-c1").is_held_up(("c", "d", "e"), "c")
+    assert not topology("a1", "a1-d1 d1-c1", down="a1-b1 b1-c1").is_held_up(("c",), "c")
+    assert not topology("a1", "a1-b1", down="a1-c1").is_held_up(("c",), "c")
+
+
 def test_a_part_crosses_no_other_site_while_a_target_s_links_are_unknown():
     def view(*heard):
         peers = {"a": "bd", "b": "ac", "c": "b", "d": "a"}
