@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from rreplay.core import holdings
 from rreplay.core.capture import Stretch
 from rreplay.core.commands import UNJUDGED
 from rreplay.core.frames import Command, Position, SlotRanges, covers, shard_of, site_of
-from rreplay.core.holdings import Holding, holdings_of
+from rreplay.core.holdings import FLUSHED, Holding, holdings_of
 from rreplay.core.imports import is_arrival
 from rreplay.core.seals import Placing, Seal, Verdict
 from rreplay.core.slots import shared_slots, slot_mask, slots_in, slots_of, without
@@ -53,6 +54,7 @@ class Resharding:
         self._theirs: list[Holding] = []
         self._strays: dict[bytes, Seal] = {}
         self._owned: SlotRanges | None = None  # as of the last arrangement
+        self._flushed_us = 0
 
     async def _layout(self) -> Layout:
         return await own_layout(self.connection) if self.connection else Layout(())
@@ -163,6 +165,8 @@ class Resharding:
     async def watch(self, term: Term, announced: Callable[[], SlotRanges]) -> None:
         """For the life of a term, which it ends. `announced` is what the Cluster says that the shard owns."""
         tail, shard, previous = term.tail, term.tail.shard, None
+        term.after_batch.append(partial(self._note_flush, term))
+        self._note_flush(term)
         if self._strays:
             await shard.connection.pipeline([("DEL", key) for key in self._strays])
             self._strays = {}
@@ -170,7 +174,8 @@ class Resharding:
             await asyncio.sleep(_POLL_S)
             if self._owned is not None and self.limit is not None and covers(term.merger.applied, self.limit):
                 break
-            if not (self._others or shard.disturbed or announced() != term.master.slots):
+            moving = self._others or shard.disturbed or announced() != term.master.slots
+            if not (moving or FLUSHED in tail.facts):
                 continue
             layout, before = await self._layout(), previous
             if shard.homeless and layout.settled:
@@ -182,8 +187,20 @@ class Resharding:
                 break
             if self._others and self.limit is None:
                 await self._drop_adopted(tail)
+            if not (layout.importing or self.limit is not None):
+                tail.facts.pop(FLUSHED, None)
             shard.disturbed = False
         tail.interrupt(Rearranged())
+
+    def _note_flush(self, term: Term) -> None:
+        """A moving slot has keys at two masters, so only a full sync can tell which of them a flush took."""
+        tail, own = term.tail, shard_of(term.tail.origin)
+        stamps = (sweep.stamp for sweep in term.merger.window.sweeps if shard_of(sweep.stamp.origin) == own)
+        if (latest := max((stamp.timestamp for stamp in stamps), default=0)) > self._flushed_us:
+            self._flushed_us, tail.facts[FLUSHED] = latest, "1"
+            self._others = [replace(holding, unread=True) for holding in self._others]
+            tail.facts[holdings.FACT] = holdings.as_fact(self._others)
+            tail.request_seal()
 
     async def _look_around(self, term: Term, layout: Layout) -> None:
         tail, backlog = term.tail, self._context.backlog
@@ -215,7 +232,7 @@ class Resharding:
         """Once the term has ended: the holding that the next one applies frames to."""
         assert self._owned is not None
         merger, facts = term.merger, term.tail.facts
-        unread = facts.get(RECOVERY) == RESUME
+        unread = bool(facts.pop(FLUSHED, None)) or facts.get(RECOVERY) == RESUME
         mine = [Holding(term.master.slots, merger.applied, merger.restart_floor, unread), *self._others]
         mine += [holding for seal in self._strays.values() for holding in self._survey.left_by(seal)]
         active, self._others, self.limit = holdings.arrange(mine, self._theirs, self._owned, self._site)

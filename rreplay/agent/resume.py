@@ -61,7 +61,7 @@ async def await_rings(context: Context, seal: Seal, heads: Position) -> None:
         wanted = furthest([seal.applied, {seal.origin: own}, heads])
         if all(backlog.last(origin) >= seq for origin, seq in wanted.items()):
             return
-        if held < (held := sum(map(backlog.last, wanted))):
+        if held < (held := sum(min(backlog.last(origin), seq) for origin, seq in wanted.items())):
             deadline = time.monotonic() + _PATIENCE_S
         elif time.monotonic() > deadline:
             return

@@ -160,6 +160,7 @@ class Agent:
             stable = {
                 o: min((floor.get(o, 0) for floor in floors), default=0) for o in context.backlog.origins()
             }
+            context.conflicts.write([])  # those that a full disk did not take
             context.backlog.trim(stable, context.config.retention or None)
             await asyncio.sleep(_TICK_S)
 

@@ -188,12 +188,18 @@ class Tenure:
 
     async def _await_window(self, holding: Holding, applied: Position) -> bool:
         """Until other agents have replaced the window's missing and damaged frames. False if none did."""
-        backlog, tail = self._context.backlog, self._tail
+        backlog, mesh, tail = self._context.backlog, self._context.mesh, self._tail
+        patience_s, awaited = _FRAME_PATIENCE_S * (tail.start.history == "unbroken"), set[str]()
         for origin, last in applied.items():
             for seq in range(max(holding.floor.get(origin, 0) + 1, backlog.first(origin)), last + 1):
-                give_up = time.monotonic() + _FRAME_PATIENCE_S * (tail.start.history == "unbroken")
+                give_up = time.monotonic() + patience_s
                 while seq >= backlog.first(origin) and not backlog.get(origin, seq):
-                    if time.monotonic() >= give_up:
+                    if away := {site for site in mesh.sites() if patience_s and not mesh.reachable(site)}:
+                        give_up = time.monotonic() + patience_s
+                        for site in away - awaited:
+                            log.warning("remote writes wait for frames that site %s may have", site)
+                        awaited |= away
+                    elif time.monotonic() >= give_up:
                         log.warning(
                             "no reachable agent has frame %d of %r; run `rreplay verify`", seq, origin
                         )

@@ -141,7 +141,7 @@ class Ring(RingView):
 
     def append(self, frame: Frame, encoded: bytes) -> None:
         if not self.segments or frame.seq > self.last + 1:
-            self._restart(frame, encoded)
+            self.restart(frame.seq, Stored(frame, encoded))
             return
         tail = self.segments[-1]
         if not tail.empty and tail.size + HEAD_BYTES + len(encoded) > self._segment_bytes:
@@ -150,6 +150,26 @@ class Ring(RingView):
         if self._descriptor is None:
             self._descriptor = os.open(tail.path, os.O_WRONLY)
         tail.append(self._descriptor, frame, encoded)
+
+    def restart(self, first: int, stored: Stored | None = None) -> None:
+        # A new salt marks the older segments as stale, should a crash leave them behind.
+        segment = Segment(self.directory, first, self.write_offset, secrets.randbits(32))
+        if self.first <= self.last:
+            self._before_discard(self.first, self.last)
+        self._create(segment)
+        try:
+            if stored:
+                with opened(segment.path, os.O_WRONLY) as appending:
+                    segment.append(appending, *stored)
+            descriptor = os.open(segment.path, os.O_WRONLY) if stored else None
+        except OSError:
+            segment.path.unlink()
+            raise
+        self.release()
+        stale, self.segments, self._descriptor = self.segments, [segment], descriptor
+        for old in stale:
+            old.path.unlink(missing_ok=True)
+        self._drop_old_patches()
 
     def patch(self, seq: int, encoded: bytes) -> None:
         """Keep a good copy of a damaged frame. It came by another path, so it may not fit in place."""
@@ -201,25 +221,6 @@ class Ring(RingView):
                 break
             self.discard_oldest()
             excess -= size
-
-    def _restart(self, frame: Frame, encoded: bytes) -> None:
-        # A new salt marks the older segments as stale, should a crash leave them behind.
-        segment = Segment(self.directory, frame.seq, self.write_offset, secrets.randbits(32))
-        if self.first <= self.last:
-            self._before_discard(self.first, self.last)
-        self._create(segment)
-        try:
-            with opened(segment.path, os.O_WRONLY) as descriptor:
-                segment.append(descriptor, frame, encoded)
-            descriptor = os.open(segment.path, os.O_WRONLY)
-        except OSError:
-            segment.path.unlink()
-            raise
-        self.release()
-        stale, self.segments, self._descriptor = self.segments, [segment], descriptor
-        for old in stale:
-            old.path.unlink(missing_ok=True)
-        self._drop_old_patches()
 
     def _create(self, segment: Segment) -> None:
         try:

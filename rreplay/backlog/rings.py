@@ -7,6 +7,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -88,6 +89,12 @@ class Backlog:
         self._remember(stored)
         for callback in self.on_append:
             callback(frame)
+
+    def skip(self, origin: Origin, last: int) -> None:
+        """Go on after this seq, with none of the frames up to it. OSError changes nothing."""
+        if origin not in self._rings:
+            self._rings[origin] = self._open(origin)
+        self._rings[origin].restart(last + 1)
 
     def mend(self, frame: Frame) -> None:
         """Replace a damaged frame with a good copy."""
@@ -172,7 +179,8 @@ class Backlog:
                     ring.discard_oldest()
                     continue
                 if len(ring.segments) == 1:
-                    ring.roll()  # or a trickle of writes would keep its oldest frames for ever
+                    with suppress(OSError):  # a full disk needs the rest of the trim all the more
+                        ring.roll()  # or a trickle of writes would keep its oldest frames for ever
                 break
 
     def _free(self, wanted: int, stable: Mapping[Origin, int] | None) -> int:

@@ -16,6 +16,7 @@ from rreplay.core.seals import Seal
 from rreplay.core.slots import ranges_of, shared_slots, slot_mask, slots_in, united, without
 
 FACT = "holdings"
+FLUSHED = "flushed"  # a fact, until the layout shows that no slot was moving at the time of a flush
 
 
 class Holding(msgspec.Struct, array_like=True, frozen=True):
@@ -33,7 +34,7 @@ class Arrangement(NamedTuple):
 
 def holdings_of(seal: Seal) -> list[Holding]:
     """The active one comes first."""
-    return [Holding(seal.slots, seal.applied, seal.floor), *in_facts(seal.facts)]
+    return [Holding(seal.slots, seal.applied, seal.floor, FLUSHED in seal.facts), *in_facts(seal.facts)]
 
 
 def in_facts(facts: Mapping[str, str]) -> list[Holding]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -87,10 +87,16 @@ class Recovery:
             return self._intake.store(frame)
 
         offers = await self._ask_everyone(origin, last + 1, take, lambda: backlog.last(origin) > last)
+        erased = bool(offers)
         for _, holder in sorted(offers or (), key=lambda offer: offer[0]):
             answer = await self._fetch(holder, origin, last + 1, take_after_gap, or_later=True)
+            erased = erased and answer is not None and answer.why == "gone"
             if backlog.last(origin) > last or answer is None or answer.why == "barred":
                 break
+        # An origin that has ended sends no later frame to show the gap.
+        if offers and erased and backlog.last(origin) == last:
+            with suppress(OSError):
+                backlog.skip(origin, min(offers)[0] - 1)
         if backlog.last(origin) > last:
             self._intake.choose(origin)
 

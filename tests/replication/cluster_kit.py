@@ -55,7 +55,7 @@ class Counters:
         for client in self.clients:
             client.wait_for_more(count)
 
-    def check(self, may_lose=False):
+    def check(self, may_lose=False, syncs=False):
         """`may_lose` is for a master that was killed with writes that it had sent to nobody."""
         # A barrier goes through the new master, so it can overtake the old one's last writes.
         for client in () if may_lose else self.clients:
@@ -64,7 +64,7 @@ class Counters:
                     partial(client.site.client().hexists, *client.last_acknowledged), 40, "the last write"
                 )
         self.group.wait_equal(40)
-        assert full_syncs(self.group) == []
+        assert bool(full_syncs(self.group)) == syncs, full_syncs(self.group)
         acknowledged = set().union(*(client.acknowledged for client in self.clients))
         in_doubt = set().union(*(client.in_doubt for client in self.clients))
         for site in self.group:

@@ -5,6 +5,7 @@ import resource
 import sys
 
 import pytest
+from cluster_kit import counting
 from redis.crc import key_slot
 
 from rreplay.backlog import BacklogReader
@@ -152,3 +153,34 @@ def test_a_refused_write_is_logged_and_fetched_after_a_crash_and_a_move_of_its_s
     b.agent.start()
     assert group.wait_equal()[0, b"{b}union"].value == {b"1"}
     assert [(r.reason, r.key) for r in ConflictLog(b.agent.data_dir).read()] == [("refused", b"{b}union")]
+
+
+@pytest.mark.parametrize("flushed", [0, 1])
+def test_a_flush_of_one_end_of_a_moving_slot_takes_the_same_keys_at_a_peer(lab, flushed):
+    a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    (source, target), slot, keys = a.masters(), key_slot(b"b"), [b"{b}stays", b"{b}moved"]
+    a.client().mset(dict.fromkeys(keys, 1))
+    group.barrier()
+    target.admin.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", a.redis.node_id(source))
+    source.admin.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", a.redis.node_id(target))
+    source.admin.migrate("127.0.0.1", target.port, keys[1:], 0, 30_000)
+    b.client().set("{f}last", 1)  # the source's, so it parks the slot
+    wait_until(lambda: "now has 8191 slots" in a.agent.log())
+    after = ("{f}after", "{a}after")[flushed]
+    (source, target)[flushed].admin.flushdb()
+    for _ in range(2):  # the seal of the second write has what the agent made of the flush
+        count = a.client().incr(after)
+        wait_until(lambda count=count: b.client().get(after) == b"%d" % count)
+    a.redis.move_slots([slot], target)
+    wait_until(lambda: not b.client().exists(keys[flushed]))
+    assert (0, keys[1 - flushed]) in group.wait_equal()
+
+
+def test_counters_stay_exact_when_a_takeover_overflows_the_backlog(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.redis("--repl-backlog-size", "16kb")})
+    standby = a.add_agent()
+    with counting(group) as counters:
+        a.agent.kill()
+        counters.wait_for_more(500)
+        standby.wait_for(lambda: "and shipped" in standby.log(), 60, "to end its full sync")
+    counters.check(syncs=True)

@@ -33,7 +33,7 @@ for seed in options.seed:
     directory = Path(tempfile.mkdtemp(prefix="rreplay-soak-"))
     print(f"seed {seed}; logs, rings and history stay in {directory} unless the run passes", flush=True)
     with Lab(directory) as lab:
-        soak = Soak(lab, seed, kinds, options.rate, settle_s=options.settle, without=options.without)
+        soak = Soak(lab, seed, kinds, rate=options.rate, settle_s=options.settle, without=options.without)
         results.append(
             soak.run(options.seconds or (math.inf if options.count else 300), options.count or math.inf)
         )

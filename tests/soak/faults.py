@@ -13,6 +13,7 @@ from tests.soak.workloads import TAGS
 from tests.soak.world import LINKS, wait_replicated
 
 FAULTS = {}
+_FILL_BACKLOG = "for _ = 1, 8 do redis.call('publish', 'filler', string.rep('x', 16384)) end"  # leaves no key
 
 
 def fault(function):
@@ -217,6 +218,26 @@ def maxmemory(world, chance):
     master.admin.config_set("maxmemory", 1)
     _hold(chance, 3)
     master.admin.config_set("maxmemory", 0)
+
+
+@fault
+def overflow(world, chance):
+    """Redis's backlog is too short for the time that the site's agents are away."""
+    site = _site(world, chance)
+    yield [site, *site.agents]
+    master = chance.choice(site.masters())
+    before = master.admin.config_get("repl-backlog-size")["repl-backlog-size"]
+    for agent in site.agents:
+        agent.freeze()
+    master.admin.config_set("repl-backlog-size", "16kb")
+    master.admin.client_kill_filter(_type="replica")
+    _hold(chance, 2)
+    master.admin.eval(_FILL_BACKLOG, 0)
+    world.clients[site.name].wait_served()
+    master.admin.config_set("repl-backlog-size", before)
+    for agent in site.agents:
+        agent.thaw()
+    wait_replicated(site.redis)
 
 
 @fault

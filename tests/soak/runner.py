@@ -16,6 +16,7 @@ from tests.soak.service import Outage, hindrances
 from tests.soak.workloads import SESSION_S, WORKLOADS, Outcome, check
 from tests.soak.world import World, wait_replicated
 
+_ROUND_S = 25
 _OVERLAP = 4
 _LONGEST_GAP_S = 0.8
 _MEND_S = 10
@@ -46,9 +47,9 @@ class Result:
 
 
 class Soak:
-    def __init__(self, lab, seed, kinds=FAULTS, rate=100, round_s=25, settle_s=60, without=None):
+    def __init__(self, lab, seed, kinds=FAULTS, workloads=WORKLOADS, rate=100, settle_s=60, without=None):
         self.world, self.result = World(lab, seed, rate, without), Result(seed)
-        self._kinds, self._round_s, self._settle_s = list(kinds), round_s, settle_s
+        self._kinds, self._workloads, self._settle_s = list(kinds), workloads, settle_s
         self._chance, self._directory = random.Random(seed), lab.dir
         self._checked = {}  # the last round's data, which must not change again
         self._jumps_s = 0  # of the round before the last, which no clock remembers
@@ -61,7 +62,7 @@ class Soak:
         try:
             while self._is_short and not result.findings and (left := began + seconds - time.monotonic()) > 0:
                 result.rounds += 1
-                result.findings = self._round(min(left, self._round_s))
+                result.findings = self._round(min(left, _ROUND_S))
                 if not result.findings:
                     result.clean_faults = result.faults.total()
         finally:
@@ -79,7 +80,7 @@ class Soak:
         world, began = self.world, time.time()
         self._counted, self._outages = world.conflict_counts(), []
         world.skew_s, self._jumps_s = world.skew_s - self._jumps_s, world.skew_s - self._jumps_s
-        workloads = [kind(self.result.rounds, list(world.clients)) for kind in WORKLOADS]
+        workloads = [kind(self.result.rounds, list(world.clients)) for kind in self._workloads]
         for client in world.clients.values():
             client.ops, client.workloads = [], workloads
         findings = self._inflict(seconds)

@@ -262,3 +262,18 @@ def test_the_reader_follows_a_ring_that_is_being_written(open_backlog):
     assert rest[-1].seq == 500
     with pytest.raises(UserError, match="no ring"):
         list(reader.scan(B))
+
+
+def test_retention_goes_on_when_the_disk_takes_no_new_segment(open_backlog, monkeypatch):
+    backlog, now = open_backlog(), int(time.time() * 1e6)
+    for origin, ages_s in ((A, (7200, 0)), (B, (7200,))):
+        for age_s in ages_s:
+            fill(backlog, 1, origin, timestamp=now - age_s * 10**6)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", full)
+        backlog.trim({A: 2, B: 1}, 3600)
+    assert (backlog.first(A), backlog.first(B)) == (1, 2)

@@ -293,3 +293,15 @@ async def test_random_graphs_deliver_every_part_to_its_targets_through_restarts(
                     writer.frame(writer, seq).parts, agent.frame(writer, seq).parts, strict=True
                 ):
                     assert got == sent or agent.site not in sent.targets
+
+
+@on_net
+async def test_a_new_agent_learns_how_far_an_erased_ring_went(net):
+    a, b = await net.agent("a"), await net.agent("b")
+    a.write(5)
+    a.backlog.trim({a.origin: 5}, older_than=1)
+    b.dial(a)
+    await caught_up(a, b)
+    assert b.backlog.first(a.origin) == 6
+    a.write()
+    await until(lambda: b.frame(a, 6))

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import subprocess
 import time
 
 with open(os.environ["SOAK_CLOCK"], "rb") as file:
@@ -9,6 +10,10 @@ with open(os.environ["SOAK_CLOCK"], "rb") as file:
 real_time_ns = time.time_ns
 time.time_ns = lambda: real_time_ns() + offset_ns[0]
 time.time = lambda: time.time_ns() / 1e9
+
+# The log is written by another process, so that it still tells of a crash while the agent's disk is full.
+scribe = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=2)
+os.dup2(scribe.stdin.fileno(), 2)
 
 if rule := os.environ.get("SOAK_WITHOUT"):
     from rreplay.core import canonical, contests, history
