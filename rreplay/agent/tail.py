@@ -23,6 +23,8 @@ from rreplay.store.shard import LEASE_S, LeaseLost, Shard
 _BLIND_S = 10.0
 _FLOOD_COMMANDS, _FLOOD_S = 2000, 0.02  # 100,000 a second
 _REST_S = 0.005
+_RESEAL_S, _RESEAL_BYTES = 0.05, 256 * 1024
+_MOST_UNREAD = 30  # fewer than the listener keeps marks of
 _FULL_READ_BYTES = 200_000
 
 
@@ -50,6 +52,9 @@ class Tail:
         self._seal_requested = False
         self._counted_at, self._counted, self._flooded = 0.0, 0, False
         self._applying = False
+        self._unread: list[Seal] = []  # sent, and yet to come back in the stream
+        self._read_before: Seal | None = None
+        self._heard: set[bytes] = set()  # nonces that mark the keyspace events too
         self._interruption: Exception | None = None
         self._readers: set[asyncio.Future[None]] = set()
         self.ack_due = asyncio.Event()
@@ -105,7 +110,10 @@ class Tail:
             self.ship()
         except Exception as error:
             self.replica.close(error)
-        if self._is_flooded() and len(data) < _FULL_READ_BYTES and not self.capture.ack_requested:
+        is_flooded = self._is_flooded()
+        if len(data) >= _FULL_READ_BYTES:
+            self.replica.rest(0)  # or the loop would read on for as long as there is more
+        elif is_flooded and not self.capture.ack_requested:
             self.replica.rest(_REST_S)
         self._advanced()
 
@@ -166,12 +174,12 @@ class Tail:
             with suppress(RedisError):
                 await self.shard.renew()
 
-    async def judge_stretches(self, heard_nonce: bytes | None = None) -> None:
+    async def judge_stretches(self) -> None:
         for stretch in [s for s in self.capture.stretches if s.verdicts is None]:
             if self.orphaned:
                 verdicts = self.judge.last_verdicts(stretch)
             else:
-                verdicts = await self.judge.verdicts(stretch, stretch.seal.nonce == heard_nonce)
+                verdicts = await self.judge.verdicts(stretch, stretch.seal.nonce in self._heard)
             if Verdict.UNSURE in verdicts and not stretch.recorded:
                 verdicts = self._by_deadlines(stretch, verdicts)
             if self.review and not stretch.recorded:
@@ -202,6 +210,33 @@ class Tail:
 
     async def seal(self, batch: Batch, slots: SlotRanges, seen: Position, floor: Position) -> Reply:
         """Run a batch, and return once the stretch that it seals has become frames."""
+        reply = await self._send(batch, slots, seen, floor)
+        self._applying = batch.writes
+        if self._applying:
+            self.replica.end_rest()
+        await self._read_seals()
+        self._applying = False
+        return reply
+
+    async def seal_often(self, slots: SlotRanges, seen: Position, floor: Position) -> None:
+        """A bare seal. While its echo lies far ahead in the stream more follow, so frames keep leaving."""
+        await self._send(Batch(), slots, seen, floor)
+        with suppress(RedisError):  # the next seal meets it again
+            while len(self._unread) < _MOST_UNREAD and not await self._reads_seals_soon():
+                await self.judge_stretches()
+                await self._send(Batch(), slots, seen, floor)
+        await self._read_seals()
+
+    async def _reads_seals_soon(self) -> bool:
+        due, offset = time.monotonic() + _RESEAL_S, self.capture.offset + _RESEAL_BYTES
+
+        def is_far() -> bool:
+            return self.capture.offset > offset and time.monotonic() > due
+
+        await self.read_until(lambda: self._has_read_seals() or is_far())
+        return self._has_read_seals()
+
+    async def _send(self, batch: Batch, slots: SlotRanges, seen: Position, floor: Position) -> Reply:
         context, capture = self._context, self.capture
         seal = Seal(
             seals.VERSION,
@@ -218,16 +253,24 @@ class Tail:
             self.facts | {"totals": self.judge.totals_before},
             capture.unrecorded_placings(),
         )
-        before = capture.last_seal
+        if not self._unread:
+            self._read_before = capture.last_seal
         reply = await self.shard.run(seal, batch)
-        self._seal_requested, self._applying = False, batch.writes
-        if self._applying:
-            self.replica.end_rest()
-        await self.read_until(lambda: capture.last_seal is not before)
-        self._applying = False
-        if capture.last_seal and capture.last_seal.nonce != seal.nonce:
-            raise LeaseLost("another agent took this shard while a batch was in flight")
-        self.last_seal = seal
-        await self.judge_stretches(seal.nonce if reply.heard else None)
-        self._advanced()
+        self._unread.append(seal)
+        if reply.heard:
+            self._heard.add(seal.nonce)
+        self._seal_requested = False
         return reply
+
+    def _has_read_seals(self) -> bool:
+        read = self.capture.last_seal
+        if read and read is not self._read_before and all(read.nonce != s.nonce for s in self._unread):
+            raise LeaseLost("another agent took this shard while a batch was in flight")
+        return read is not None and read.nonce == self._unread[-1].nonce
+
+    async def _read_seals(self) -> None:
+        await self.read_until(self._has_read_seals)
+        self.last_seal, self._unread = self._unread[-1], []
+        await self.judge_stretches()
+        self._heard.clear()
+        self._advanced()

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,12 @@ from rreplay.agent.context import Context, wall_us
 from rreplay.agent.diagnosis import JOIN, NEW, RECOVERY, REFILL
 from rreplay.agent.tail import Tail
 from rreplay.core.batch import Batch
-from rreplay.core.frames import Command, Position, site_of
+from rreplay.core.frames import Command, FrameError, Position, site_of
 from rreplay.core.merger import Merger
 from rreplay.core.reports import Report
 from rreplay.core.stability import Stability
 from rreplay.core.writes import Key
+from rreplay.errors import UserError
 from rreplay.repair.standing import EMPTIED
 from rreplay.store.connection import RedisError
 from rreplay.store.shard import eviction_policy
@@ -25,6 +27,7 @@ from rreplay.store.topology import Master
 _TICK_S = 1.0
 _REPORT_S = 0.05
 _RETRY_S = 0.2
+_FOLD_WAIT_S = 0.01
 _CHECKPOINT_BYTES = 4096  # an idle shard's stream grows too, and the smallest backlog is 16 KB
 _SPILL_AFTER_US = 5_000_000
 _SPILL_WHILE_LINKED_AFTER_US = 20_000_000  # a site that is only behind needs the CPU to catch up
@@ -66,7 +69,7 @@ class Term:
         self._reported: Report | None = None
         self._news = True
         self._checkpointed = 0
-        tail.shard.meanwhile = merger.open_ahead
+        self._folding: asyncio.Handle | None = None
         self._owes_failures = False  # the next batch records them; until then a report would claim too much
 
     def wake(self) -> None:
@@ -226,12 +229,15 @@ class Term:
 
     async def _apply(self, batch: Batch) -> bool:
         merger = self.merger
+        self._fold_after(_FOLD_WAIT_S)
         try:
             reply = await self.tail.seal(batch, self.master.slots, merger.applied, self.restart_floor)
         except RedisError as error:
             self._wait_out(error)
             self._refused = batch
             return False
+        finally:
+            self._stop_folding()
         self._enter_sealed()
         merger.finish(batch, reply)
         self._owes_failures = bool(reply.failures)
@@ -242,9 +248,20 @@ class Term:
         self._ran()
         return True
 
+    def _fold_after(self, seconds: float) -> None:
+        self._folding = asyncio.get_running_loop().call_later(seconds, self._fold)
+
+    def _fold(self) -> None:
+        with suppress(UserError, FrameError):  # the merger meets the same frame next, and says so
+            self._fold_after(0 if self.merger.fold_ahead() else _FOLD_WAIT_S)
+
+    def _stop_folding(self) -> None:
+        if self._folding:
+            self._folding.cancel()
+
     async def _seal(self) -> bool:
         try:
-            await self.tail.seal(Batch(), self.master.slots, self.merger.applied, self.restart_floor)
+            await self.tail.seal_often(self.master.slots, self.merger.applied, self.restart_floor)
         except RedisError as error:
             self._wait_out(error)
             await asyncio.sleep(_RETRY_S)

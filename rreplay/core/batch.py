@@ -44,7 +44,7 @@ class Batch:
     advanced: Position = field(default_factory=dict)
     causes: list[tuple[Frame | Stamp | Write, int, Sequence[Command]]] = field(default_factory=list)
     notices: Section = field(default_factory=Section)  # for applications, of what `causes` changed
-    on_sent: Callable[[], None] | None = None  # work to do while Redis runs it
+    on_sent: Callable[[], None] = lambda: None  # work to do while Redis runs it
 
     @property
     def writes(self) -> bool:

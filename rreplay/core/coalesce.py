@@ -4,13 +4,13 @@ A batch runs atomically, so only the order of each key's own commands matters, u
 reads another key.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from itertools import chain, islice, starmap
 from operator import itemgetter
 
 from rreplay.core.effects import READS_OTHER_KEYS, Named, names_of
-from rreplay.core.frames import Command
+from rreplay.core.frames import Command, Run
 from rreplay.core.packed import Packed, is_resp, worth_keeping_packed
 
 _SET = frozenset({b"set", b"SET"})
@@ -22,6 +22,8 @@ _APPENDS = frozenset(s for name in (b"rpush", b"lpush", b"sadd", b"hset") for s 
 _ACROSS_KEYS = READS_OTHER_KEYS | {b"@move", b"@give", b"@publish"}
 _MAX_SUM = 2**53
 _MSET_ARGUMENTS = 2000
+_FOLD_COMMANDS = 40_000  # about 40 ms of Redis's time
+_FOLD_BYTES = 16 * 1024 * 1024
 _SAMPLE = 300
 _key = itemgetter(1)
 
@@ -88,7 +90,8 @@ class Fold:
     def add(self, commands: Sequence[Command]) -> None:
         overwrites = {c[1]: c for c in commands if c[0] in _OVERWRITES}
         counted = [c[1] for c in commands if c[0] in _INCR]
-        mixed = {c[1] for c in commands if c[0] not in _SIMPLE}
+        is_simple = names_of(commands) <= _SIMPLE
+        mixed = set() if is_simple else {c[1] for c in commands if c[0] not in _SIMPLE}
         mixed |= overwrites.keys() & counted
         mixed |= self._counts.keys() & overwrites.keys()
         mixed |= self._overwrites.keys() & counted
@@ -107,6 +110,26 @@ class Fold:
         """An overwrite is always the first of its key's commands."""
         others = (command for placed in self._others.values() for _, command in placed)
         return [*self._overwrites.values(), *starmap(_sum, self._counts.items()), *others]
+
+
+class Folds:
+    """A fold for each database, of as many frames as one batch may take."""
+
+    def __init__(self) -> None:
+        self._folds: defaultdict[int, Fold] = defaultdict(Fold)
+        self._bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes > _FOLD_BYTES or sum(map(len, self._folds.values())) > _FOLD_COMMANDS
+
+    def add(self, runs: Iterable[Run], size: int) -> None:
+        self._bytes += size
+        for db, commands in runs:
+            self._folds[db].add(commands)
+
+    def runs(self) -> list[Run]:
+        return [(db, fold.commands()) for db, fold in self._folds.items()]
 
 
 def _sum(key: bytes, count: int) -> Command:

@@ -181,6 +181,8 @@ def _xtrim(c: Command) -> Iterable[Command]:
 
 
 def _xadd(c: Command) -> Iterable[Command]:
+    if c[2][:1].isdigit():
+        return ([b"@xadd", *c[1:]],)
     return [[b"@xadd", c[1], *c[_trim_end(c, 2)[0] :]], *_xtrim(c)]
 
 

@@ -87,11 +87,13 @@ class Ledger:
         self.conflicts += refused
         self.homeless[site_of(frame.origin), db] += len(refused)
 
+    def _is_uncontended(self, frame: Frame) -> bool:
+        return not (self.contests or self.window.sweeps or self._derived or self.window.unseen_by(frame))
+
     def _if_needed(self, frame: Frame) -> Selection | None:
         """A frame that has run is opened only if it may concern a contended key."""
         plain = all(part.plain for part in frame.parts)
-        quiet = not (self.contests or self.window.sweeps or self._derived or self.window.unseen_by(frame))
-        selection = NOTHING if plain and quiet else self.selector.select(frame)
+        selection = NOTHING if plain and self._is_uncontended(frame) else self.selector.select(frame)
         return selection if selection.runs or selection.sweeps else None
 
     def _enter_ran(self, frame: Frame) -> None:

@@ -8,9 +8,10 @@ refuses a batch, bare seals and `enter_local` may go on, and the same batch is s
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
+from rreplay.core.ahead import Ahead
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.clock import HybridClock
-from rreplay.core.coalesce import Fold, can_fold, repeats_much
+from rreplay.core.coalesce import Folds, can_fold, repeats_much
 from rreplay.core.contests import Contests
 from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
 from rreplay.core.guards import Guard, guards_for
@@ -26,8 +27,6 @@ from rreplay.core.writes import Conflict, Key
 
 BATCH_COMMANDS = 3000
 BATCH_BYTES = 1024 * 1024
-FOLD_COMMANDS = 40_000  # about 40 ms of Redis's time
-FOLD_BYTES = 16 * 1024 * 1024
 
 
 class Merger(Ledger):
@@ -54,6 +53,7 @@ class Merger(Ledger):
         self._frames, self._clock = frames, clock
         self._shard = shard_of(origin)
         self._staged: list[tuple[Frame, Selection]] = []
+        self._ahead = Ahead(selector)
         self._guards: dict[Key, Guard] = {}
         self._probes: dict[Key, bytes] = {}
         self._failures: list[tuple[int, Command]] = []
@@ -127,7 +127,7 @@ class Merger(Ledger):
         if not self._awaits_half:
             moment = Moment(self._shard, self._now_ms, self.stable, self.window.floor)
             self.contests.plan(batch, moment, wall_us)
-        if not self._staged and not self._is_held(wall_us):
+        if not (self._staged or self._is_held(wall_us) or self._take_folded(batch, wall_us)):
             self._stage(wall_us)
         if self._walks:
             self._walk(batch)
@@ -148,19 +148,14 @@ class Merger(Ledger):
             batch.advanced, self._in_flight = {}, []
         return batch
 
-    def open_ahead(self) -> None:
-        """Unpack the frames that the next batch will likely take."""
-        commands = size = 0
-        for origin, head in self.window.head.items():
-            for seq in range(head + 1, self._frames.last(origin) + 1) if origin != self.origin else ():
-                if (
-                    not (frame := self._frames.get(origin, seq))
-                    or (size := size + unpacked_size(frame)) > BATCH_BYTES
-                ):
-                    return
-                self.selector.select(frame)
-                if (commands := commands + frame.count + 1) >= BATCH_COMMANDS:
-                    return
+    def fold_ahead(self) -> bool:
+        """Work for while a batch is in flight, a frame at a time. False if there is none now."""
+        wanted = self._ahead.wanted(self.window.head, self._until())
+        frame = wanted and self._frames.get(*wanted)
+        if not frame or self._staged or not self._may_fold_ahead(frame):
+            return False
+        self._ahead.add(frame)
+        return True
 
     def finish(self, batch: Batch, reply: Reply) -> None:
         for (db, key), deadline, spared in reply.renewed:
@@ -203,30 +198,49 @@ class Merger(Ledger):
         self._staged, self._in_flight, self._derived = [], [], []
         self._guards, self._probes, self.blocked = {}, {}, {}
         self._walks.clear()
+        self._ahead.clear()
 
     def _catch_up(self, batch: Batch, wall_us: int) -> None:
         """Far behind on keys that repeat, one batch takes as many frames as fold into a bounded size."""
         if not self._is_behind or not self.folds or not repeats_much(*(run[1] for run in batch.frames)):
             return
-        folds: dict[int, Fold] = {}
-        size = 0
+        folds = Folds()
         while all(can_fold(commands) for _, commands in batch.frames):
-            for db, commands in batch.frames:
-                folds.setdefault(db, Fold()).add(commands)
+            folds.add(batch.frames, self._staged_bytes)
             batch.frames.clear()
             batch.causes.clear()
-            size += self._staged_bytes
-            if (
-                size > FOLD_BYTES
-                or sum(map(len, folds.values())) > FOLD_COMMANDS
-                or len(self.contests) > 1000
-            ):
+            if folds.is_full or len(self.contests) > 1000:
                 break
             self._stage(wall_us)
             if not self._staged or self._guards or self._walks:
                 break
             self._take_staged(batch)
-        batch.frames[:0] = [(db, fold.commands()) for db, fold in folds.items()]
+        batch.frames[:0] = folds.runs()
+
+    def _may_fold_ahead(self, frame: Frame) -> bool:
+        is_foreign = site_of(frame.origin) != site_of(self.origin)
+        return self.folds and is_foreign and not self.halves and self._is_uncontended(frame)
+
+    def _take_folded(self, batch: Batch, wall_us: int) -> bool:
+        """Frames that meet nothing here need no look at their commands, so their fold can stand in."""
+        if not (folded := self._ahead.take(self.window.head)):
+            return False
+        end = min(folded.end, self._until().get(folded.origin, 0))
+        frames = list(self._waiting({folded.origin: end}, wall_us))
+        if (
+            len(frames) < folded.end - folded.start
+            or not all(map(self._may_fold_ahead, frames))
+            or self.window.missed_by(frames[0])
+            or any(self.server.lacks(db) for db, _ in folded.runs)
+        ):
+            self._ahead.clear()
+            return False
+        for frame in frames:
+            self._in_flight.append(frame)
+            self.window.enter(frame)
+        batch.frames += folded.runs
+        batch.advanced[folded.origin] = folded.end
+        return True
 
     @property
     def _awaits_half(self) -> bool:
@@ -248,22 +262,31 @@ class Merger(Ledger):
         else:
             history.lacking = True
 
-    def _stage(self, wall_us: int) -> None:
+    def _until(self) -> Position:
+        """How far each origin with waiting frames may be taken."""
         head, frames = self.window.head, self._frames
         until = {
             o: last
             for o in frames.origins()
             if o != self.origin and (last := frames.last(o)) > head.get(o, 0) and not self.holds(o)
         }
-        if self.limit is not None:
-            site, limit = site_of(self.origin), self.limit
-            until = {
-                o: last if site_of(o) == site else min(last, limit.get(o, 0)) for o, last in until.items()
-            }
+        if self.limit is None:
+            return until
+        site, limit = site_of(self.origin), self.limit
+        return {o: last if site_of(o) == site else min(last, limit.get(o, 0)) for o, last in until.items()}
+
+    def _waiting(self, until: Position, wall_us: int) -> Iterator[Frame]:
+        return in_order(
+            self._frames,
+            self.window.head,
+            until,
+            self.blocked,
+            lambda f: self._clock.observe(f.timestamp, wall_us),
+        )
+
+    def _stage(self, wall_us: int) -> None:
         self.blocked, self._guards, commands, size = {}, {}, 0, 0
-        for frame in in_order(
-            frames, head, until, self.blocked, lambda f: self._clock.observe(f.timestamp, wall_us)
-        ):
+        for frame in self._waiting(self._until(), wall_us):
             selection = self.selector.select(frame)
             if selection.sweeps and self._staged:
                 break

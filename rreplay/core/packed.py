@@ -4,6 +4,7 @@ Most writes meet no other site's, so the bytes that one Redis streamed can go to
 """
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, TypeGuard
 
 import msgpack
@@ -21,6 +22,11 @@ class Packed(Sequence[Command]):
         self._count = count
         self._opened: list[Command] | None = None
         self._sample: list[Command] | None = None
+
+    @classmethod
+    def of(cls, commands: Sequence[Command]) -> "Packed":
+        names = frozenset(map(itemgetter(0), commands))
+        return cls(msgpack.packb(commands, use_bin_type=False), len(commands), names, is_resp=False)
 
     def __len__(self) -> int:
         return self._count

@@ -16,12 +16,14 @@ from typing import Protocol
 
 from rreplay.core.coalesce import Placed, by_key
 from rreplay.core.effects import NO_KEY, READS_OTHER_KEYS, names_of
-from rreplay.core.frames import Command, Frame, Origin, Position, site_of
+from rreplay.core.frames import ALL_SLOTS, Command, Frame, Origin, Position, SlotRanges, site_of
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
+from rreplay.core.slots import shared_slots
 from rreplay.core.writes import Floor, Stamp, Write
 
 _GENERATION_KEYS = 25_000
 _MEMORY_KEYS = 300_000
+_KEYLESS = frozenset({b"@function", b"@run"})
 _ANY = b""
 _CLASSES = {
     spelling: b"incr" if name == b"incrby" else name
@@ -81,6 +83,12 @@ def _keys_of(commands: Sequence[Command], with_sources: bool) -> dict[bytes, set
     return keys
 
 
+def _slots_touched(frame: Frame) -> SlotRanges:
+    """A function or a module's command without a key concerns every shard."""
+    keyed = all(part.names and part.plain and _KEYLESS.isdisjoint(part.names) for part in frame.parts)
+    return frame.slots if keyed else ALL_SLOTS
+
+
 class Window:
     def __init__(self, floor: Position, frames: Frames, selector: Selector, rows: Rows) -> None:
         self.floor = Floor(0, dict(floor))
@@ -90,6 +98,7 @@ class Window:
         self.reaches: Callable[[Origin, str], bool] = lambda *_: True  # false against a one-way link
         self._frames, self._selector, self._rows = frames, selector, rows
         self._recent: dict[Origin, _RecentKeys] = {}
+        self._slots: dict[Origin, tuple[SlotRanges, int]] = {}  # of each one's frames after some number
         self._in_rows: Position = {}
         self._newest_us = 0
 
@@ -98,6 +107,9 @@ class Window:
 
     def enter(self, frame: Frame) -> None:
         self.head[frame.origin] = frame.seq
+        slots = _slots_touched(frame)
+        if frame.origin not in self._slots or self._slots[frame.origin][0] != slots:
+            self._slots[frame.origin] = slots, frame.seq - 1
         self._newest_us = max(self._newest_us, frame.timestamp)
 
     def unseen_by(self, frame: Frame | Stamp) -> Position:
@@ -106,8 +118,15 @@ class Window:
         return {
             origin: start
             for origin, head in self.head.items()
-            if origin != frame.origin and head > (start := max(seen.get(origin, 0), floor.get(origin, 0)))
+            if origin != frame.origin
+            and head > (start := max(seen.get(origin, 0), floor.get(origin, 0)))
+            and not (isinstance(frame, Frame) and self._lies_apart(frame, origin, start))
         }
+
+    def _lies_apart(self, frame: Frame, origin: Origin, start: int) -> bool:
+        """Whether that origin's frames after `start` are all in other slots, as another shard's are."""
+        slots, since = self._slots.get(origin, (ALL_SLOTS, 0))
+        return since <= start and slots != ALL_SLOTS and not shared_slots(slots, _slots_touched(frame))
 
     def contended(self, unseen: Position, db: int, commands: Sequence[Command]) -> set[bytes]:
         written = _keys_of(commands, with_sources=True)
@@ -198,18 +217,19 @@ class Window:
 
     def reopen(self, frame: Frame) -> None:
         """A site whose Redis went back in time writes without having seen frames that were stable."""
-        floor = self.floor.position
-        missed = {
+        if missed := self.missed_by(frame):
+            self.floor = self._floor_below(self.floor.position | missed, {})
+            self._rows.clear()
+            self._in_rows, self._recent = {}, {}
+
+    def missed_by(self, frame: Frame) -> Position:
+        return {
             origin: seen
-            for origin, seq in floor.items()
+            for origin, seq in self.floor.position.items()
             if origin != frame.origin
             and (seen := frame.seen.get(origin, 0)) < seq
             and self.reaches(origin, site_of(frame.origin))
         }
-        if missed:
-            self.floor = self._floor_below(floor | missed, {})
-            self._rows.clear()
-            self._in_rows, self._recent = {}, {}
 
     def _floor_below(self, needed: Position, lowest: Position) -> Floor:
         """The longest prefix in time that ends at or before `needed`."""

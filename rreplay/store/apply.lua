@@ -384,7 +384,7 @@ end)
 -- An id that is taken or passed becomes the next one, so readers that are past it still get the entry.
 special['@xadd'] = function(c)
   local result = try('xadd', c[2], unpack(c, 3))
-  if not string.find(failed(result) or '', 'equal or smaller') then return result end
+  if type(result) ~= 'table' or not string.find(result.err, 'equal or smaller') then return result end
   return try('xadd', c[2], string.match(top_of(c[2]), '^%d+') .. '-*', unpack(c, 4))
 end
 

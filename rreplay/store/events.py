@@ -9,6 +9,7 @@ from rreplay.store.connection import CALL_TIMEOUT_S, Connection, RedisError
 
 Events = Counter[tuple[int, bytes, Verdict]]
 
+_MOST_MARKS = 32
 _SETTING = "notify-keyspace-events"
 _MOST_DIGITS = 10
 _VERDICTS = {b"expired": Verdict.EXPIRED, b"evicted": Verdict.EVICTED, b"hexpired": Verdict.EXPIRED}
@@ -55,7 +56,7 @@ class Listener:
                 self._marked[nonce] = self._events if self._complete and self.enabled else None
                 self._events, self._complete = Counter(), self.enabled and self._patterns == len(_VERDICTS)
                 self._arrived.set()
-                while len(self._marked) > 8:
+                while len(self._marked) > _MOST_MARKS:
                     del self._marked[next(iter(self._marked))]
             case [b"psubscribe", *_]:
                 self._patterns += 1

@@ -6,7 +6,7 @@ replaces it, so whoever runs a batch fences every other agent and every late cop
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,7 +54,6 @@ class Shard:
         self.homeless = False  # the own key has gone with its slot
         self.renewed_at = time.monotonic()
         self.function_errors: list[str] = []
-        self.meanwhile: Callable[[], None] = lambda: None  # work to do while Redis runs a large batch
         if self.dialect.version < (7, 0):
             version = ".".join(map(str, self.dialect.version))
             raise UserError(f"Redis at {connection.node} is version {version}; upgrade it to 7.0 or newer")
@@ -90,14 +89,13 @@ class Shard:
         arguments = partial(script.arguments, self.own_key, self.nonce, may_create, seal)
         fence = [spelled(seal.slots).encode()] if self.is_cluster and runs else []
         result, self._sent = None, seal.nonce
-        meanwhile = batch.on_sent or self.meanwhile
         if not self.is_cluster and suits(runs):
             closing = (b"EVAL", script.SEAL.source, b"0", *arguments([]))
             opening = encode_seal(seal)
             result = await run_transaction(
-                self.connection, self.own_key, self.nonce, opening, runs, closing, meanwhile
+                self.connection, self.own_key, self.nonce, opening, runs, closing, batch.on_sent
             )
-        elif batch.on_sent:
+        else:
             asyncio.get_running_loop().call_soon(batch.on_sent)
         code = script.APPLY if batch.writes else script.SEAL
         reply, failures = result or (await self._evaluate(code, arguments(runs) + fence), [])

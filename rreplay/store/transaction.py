@@ -33,7 +33,7 @@ async def run_transaction(
     seal: bytes,
     runs: list[Run],
     closing: tuple[Argument, ...],
-    meanwhile: Callable[[], None],
+    on_sent: Callable[[], None],
 ) -> tuple[bytes, list[tuple[int, Command]]] | None:
     """The closing script's reply, and a note for each command that failed. None if nothing ran."""
     # A SELECT that failed inside would send its commands to the wrong database.
@@ -50,7 +50,7 @@ async def run_transaction(
             connection.send_packed(commands.data, len(commands))
         else:
             connection.send_unread(commands)
-    asyncio.get_running_loop().call_soon(meanwhile)
+    asyncio.get_running_loop().call_soon(on_sent)
     [replies] = await connection.pipeline([("EXEC",)])
     if not isinstance(replies, list):
         return None

@@ -219,3 +219,4 @@ def test_a_flood_of_sets_arrives_whatever_their_values_look_like(pair, imitation
             pipe.set(number, imitation, pxat=deadline)
     pipe.execute()
     assert len(pair.wait_equal()) == 3000
+    pair["a"].client(3).flushdb()
