@@ -5,7 +5,7 @@ stream through its echo; pass the frames that it sealed to `enter_local`; `finis
 refuses a batch, bare seals and `enter_local` may go on, and the same batch is sent again.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from rreplay.core.ahead import Ahead
@@ -78,12 +78,11 @@ class Merger(Ledger):
             or (self.contests.can_retire and not self._awaits_half)
         )
 
-    def rebuild(self, applied: Position, wall_us: int) -> None:
-        """Go over the frames that ran before a restart. Their exact order is lost."""
-        deque(self.rebuilding(applied, wall_us), maxlen=0)
-
     def rebuilding(self, applied: Position, wall_us: int, logged: Position | None = None) -> Iterator[None]:
-        """`rebuild`, a frame at a time. It reports only the conflicts of frames after `logged`."""
+        """Goes over the frames that ran before a restart, one at a time. Their exact order is lost.
+
+        It reports only the conflicts of frames after `logged`.
+        """
         self._now_ms, unlogged = wall_us // 1000, list[Conflict]()
         for origin in applied:
             start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))

@@ -184,7 +184,7 @@ class Site:
         self.merger = Merger(
             self.origin, self.floor, self.rings, selector, self._rows, self.clock, Server(DATABASES)
         )
-        self.merger.rebuild(applied, self.now_us)
+        list(self.merger.rebuilding(applied, self.now_us))
         self._new = []
 
     def step(self):
@@ -199,6 +199,8 @@ class Site:
                     self._flight = batch, self._seal(batch, merger.applied)
             case batch, Seal() as seal:
                 self._flight = batch, self._run(batch, seal)
+                while merger.fold_ahead():
+                    pass
             case batch, Reply() as reply:
                 self._receive(blind=self.world.blind and self.world.random.random() < 0.5)
                 merger.enter_local(self._new)
