@@ -9,7 +9,7 @@ ships nothing until it has looked up the master again.
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 
 from rreplay.agent.context import Context
 from rreplay.agent.survey import Survey
@@ -21,6 +21,7 @@ _CALL = "rivals.leave"
 _TICK_S = 0.25
 _FROZEN_S = 2.0  # a little less than it takes the others to give up on a link
 _POLL_S = 0.02
+_PATIENCE_S = 60.0  # with an agent that goes on asking a Sentinel which is cut off from the others
 
 
 class Rivals:
@@ -51,8 +52,10 @@ class Rivals:
         """Returns how far the other agents' rings of this shard go."""
         mesh, site, heads = self._context.mesh, self._context.config.site, []
         for agent in set(mesh.agents(site)) - {self._context.agent_id}:
-            with suppress(CallError):
-                heads.append(await mesh.ask(site, _CALL, (shard, self._claims[shard]), agent) or {})
+            with suppress(CallError, TimeoutError):
+                call = mesh.call(site, _CALL, (shard, self._claims[shard]), agent)
+                async with asyncio.timeout(_PATIENCE_S), aclosing(call):
+                    heads += [position async for position in call]
         return furthest(heads)
 
     async def _serve(self, site: str, request: tuple[str, str]) -> AsyncGenerator[Position, None]:
@@ -63,7 +66,6 @@ class Rivals:
             yield {o: backlog.last(o) for o in backlog.origins() if shard_of(o) == f"{site}/{shard}"}
 
     def _is_elsewhere(self, shard: str, replication_id: str) -> bool:
-        if shard in self._claims:
-            return self._claims[shard] != replication_id
         tail = self._survey.tails.get(shard)
-        return tail is not None and tail.capture.replication_id != replication_id
+        tailed = tail.capture.replication_id if tail else replication_id
+        return {tailed, self._claims.get(shard, replication_id)} != {replication_id}

@@ -141,9 +141,9 @@ class Worker:
             stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
             seal = stored.seal if stored else (former and former.newest_seal) or self._saved.load()
+            all_framed = await self._part_with_former(stored, info)
             if seal:
                 await self._await_frames(seal, info)
-            all_framed = await self._part_with_former(stored, info)
             may_ship = partial(self._may_ship, seat.node.address)
             tenure = Tenure(self._context, seat, shard, self._saved, self._resharding, self._leases, may_ship)
             try:

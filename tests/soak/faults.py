@@ -3,10 +3,13 @@
 import resource
 import time
 
+import redis
 from redis.crc import key_slot
 
 from rreplay.backlog import BacklogReader
+from rreplay.core.seals import KEY_PREFIX, decode_seal
 from rreplay.lab import wait_until
+from rreplay.lab.contents import connect, pipelined
 from rreplay.lab.host import LOOPBACK
 from rreplay.store.own_keys import MAIN_KEY
 from tests.soak.workloads import TAGS
@@ -40,6 +43,23 @@ def _answers(agent):
 
 def _site(world, chance, *names):
     return world.group[chance.choice(names or [site.name for site in world.group])]
+
+
+def _tailed_master(site, chance):
+    """One at which an agent has sealed. To replace any other is the fault `two_failovers`."""
+    place = chance.random()
+
+    def tailed():
+        wait_replicated(site.redis)
+        masters = site.masters()
+        master = masters[int(place * len(masters))]
+        with connect(master) as connection:
+            reads = [("HGET", key, "seal") for key in master.admin.keys(KEY_PREFIX + b"*")]
+            seals = [decode_seal(seal) for seal in pipelined(connection, reads) if isinstance(seal, bytes)]
+        stream = master.admin.info("replication")["master_replid"]
+        return any(seal.checkpoint.replication_id == stream for seal in seals) and master
+
+    return wait_until(tailed, 120, f"an agent of {site} to seal", ignore=(redis.ConnectionError,))
 
 
 @fault
@@ -88,8 +108,20 @@ FAULTS["silent"] = lambda world, chance: _cut(world, chance, silent=True)
 @fault
 def kill_master(world, chance):
     yield [site := _site(world, chance, "cluster", "sentinel")]
-    wait_replicated(site.redis)
-    _replace(site, chance.choice(site.masters()))
+    _replace(site, _tailed_master(site, chance))
+
+
+@fault
+def two_failovers(world, chance):
+    """With no seal between them, so that no server has the stream that the agents need."""
+    site = _site(world, chance, "cluster", "sentinel")
+    yield [site, *site.agents]
+    master = _tailed_master(site, chance)
+    for agent in site.agents:
+        agent.freeze()
+    _replace(site, _replace(site, master))
+    for agent in site.agents:
+        agent.thaw()
 
 
 @fault
@@ -97,8 +129,7 @@ def kill_host(world, chance):
     """A master and an agent at once. The agent comes back with frames that nobody else may have seen."""
     site = _site(world, chance, "cluster", "sentinel")
     yield [site, agent := chance.choice(world.mortal(site.agents))]
-    wait_replicated(site.redis)
-    master = chance.choice(site.masters())
+    master = _tailed_master(site, chance)
     agent.kill()
     _replace(site, master)
     _hold(chance, 2)
@@ -108,18 +139,19 @@ def kill_host(world, chance):
 def _replace(site, master):
     servers = site.redis
     if site.name == "cluster":
-        servers.kill_master(master)
+        promoted = servers.kill_master(master)
         master.start()
     else:
         promoted = servers.kill_master()
         master.start("--replicaof", LOOPBACK, promoted.port)
     wait_replicated(servers)
+    return promoted
 
 
 @fault
 def stop_master(world, chance):
     yield [site := _site(world, chance)]
-    master = chance.choice(site.masters())
+    master = _tailed_master(site, chance)
     master.freeze()
     _hold(chance)
     master.thaw()
@@ -129,8 +161,7 @@ def stop_master(world, chance):
 @fault
 def failover(world, chance):
     yield [site := _site(world, chance, "cluster", "sentinel")]
-    wait_replicated(site.redis)
-    site.redis.failover(*[chance.choice(site.masters())] * (site.name == "cluster"))
+    site.redis.failover(*[_tailed_master(site, chance)] * (site.name == "cluster"))
     wait_replicated(site.redis)
 
 
