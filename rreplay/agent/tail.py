@@ -46,6 +46,7 @@ class Tail:
         self._context, self.replica, self._wake = context, start.replica, wake
         self._sealed: list[Frame] = []
         self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
+        self._unreviewed: tuple[Stretch, bytes] | None = None  # for when a review is cut short
         self.may_ship: Callable[[], bool] = lambda: True  # false while its master may have been replaced
         self.orphaned = False  # its master takes no more seals
         self._known, self._began = known, time.monotonic()
@@ -176,14 +177,18 @@ class Tail:
 
     async def judge_stretches(self) -> None:
         for stretch in [s for s in self.capture.stretches if s.verdicts is None]:
-            if self.orphaned:
+            if self._unreviewed and self._unreviewed[0] is stretch:
+                verdicts = self._unreviewed[1]  # its events are spent
+            elif self.orphaned:
                 verdicts = self.judge.last_verdicts(stretch)
             else:
                 verdicts = await self.judge.verdicts(stretch, stretch.seal.nonce in self._heard)
             if Verdict.UNSURE in verdicts and not stretch.recorded:
                 verdicts = self._by_deadlines(stretch, verdicts)
             if self.review and not stretch.recorded:
+                self._unreviewed = stretch, verdicts
                 verdicts = await self.review(self, stretch, verdicts)
+                self._unreviewed = None
             stretch.verdicts = stretch.verdicts if stretch.recorded else verdicts
         self.ship()
 

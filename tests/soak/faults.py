@@ -46,7 +46,7 @@ def _site(world, chance, *names):
 
 
 def _tailed_master(site, chance):
-    """One at which an agent has sealed. To replace any other is the fault `two_failovers`."""
+    """One whose replicas have a seal of its own in their backlog. To replace another is `two_failovers`."""
     place = chance.random()
 
     def tailed():
@@ -57,7 +57,12 @@ def _tailed_master(site, chance):
             reads = [("HGET", key, "seal") for key in master.admin.keys(KEY_PREFIX + b"*")]
             seals = [decode_seal(seal) for seal in pipelined(connection, reads) if isinstance(seal, bytes)]
         stream = master.admin.info("replication")["master_replid"]
-        return any(seal.checkpoint.replication_id == stream for seal in seals) and master
+        infos = [node.admin.info("replication") for node in getattr(site.redis, "nodes", [master])]
+        start = max(
+            info["repl_backlog_first_byte_offset"] for info in infos if info["master_replid"] == stream
+        )
+        places = (seal.checkpoint for seal in seals)
+        return any(at.replication_id == stream and at.offset >= start - 1 for at in places) and master
 
     return wait_until(tailed, 120, f"an agent of {site} to seal", ignore=(redis.ConnectionError,))
 
