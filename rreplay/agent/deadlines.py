@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from rreplay.backlog import Backlog
-from rreplay.core.capture import Stretch
 from rreplay.core.effects import deadline_of
 from rreplay.core.frames import Frame, Origin, Position, unpack_part
+from rreplay.core.stretches import Stretch
 from rreplay.core.writes import Key
 
 _MOST_WORK = 200_000  # in commands, with ten for each frame: about a tenth of a second

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from rreplay.core.capture import Stretch, judge_by_events
 from rreplay.core.seals import Verdict
+from rreplay.core.stretches import Stretch, judge_by_events
 from rreplay.store.connection import Connection
 from rreplay.store.events import Listener, enable_events
 

@@ -19,13 +19,13 @@ from rreplay.agent.survey import Answer, Question, Survey
 from rreplay.agent.tail import Tail
 from rreplay.agent.term import Term
 from rreplay.core import holdings
-from rreplay.core.capture import Stretch
 from rreplay.core.commands import UNJUDGED
 from rreplay.core.frames import Command, Position, SlotRanges, covers, shard_of, site_of
 from rreplay.core.holdings import FLUSHED, Holding, holdings_of
 from rreplay.core.imports import is_arrival
 from rreplay.core.seals import Placing, Seal, Verdict
 from rreplay.core.slots import shared_slots, slot_mask, slots_in, slots_of, without
+from rreplay.core.stretches import Stretch
 from rreplay.store.connection import Connection
 from rreplay.store.own_keys import find_own_keys
 from rreplay.store.shard import LeaseLost

@@ -14,9 +14,10 @@ from rreplay.agent.judge import Judge
 from rreplay.agent.resume import Start
 from rreplay.core import seals
 from rreplay.core.batch import Batch, Reply
-from rreplay.core.capture import Capture, Stretch
+from rreplay.core.capture import Capture
 from rreplay.core.frames import Frame, Position, SlotRanges
 from rreplay.core.seals import Seal, Verdict
+from rreplay.core.stretches import Stretch
 from rreplay.store.connection import CALL_TIMEOUT_S, RedisError
 from rreplay.store.shard import LEASE_S, LeaseLost, Shard
 

@@ -6,10 +6,9 @@ DEL happened. The worker judges that and records the verdict in a later seal, an
 released only then. In a Cluster the same goes for the place of writes to slots that the seal does not name.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import chain, filterfalse, repeat
+from itertools import chain, repeat
 from operator import itemgetter
 
 import msgspec
@@ -21,92 +20,23 @@ from rreplay.core.frames import (
     Frame,
     Part,
     Run,
-    SlotRanges,
     pack_part,
     resp_part,
     shard_of,
     site_of,
     site_uuid,
-    unpack_part,
 )
-from rreplay.core.imports import Imports, is_arrival
-from rreplay.core.packed import Packed
+from rreplay.core.imports import Imports
 from rreplay.core.routing import KeyRules, Targets
 from rreplay.core.seals import KEY_PREFIX, Checkpoint, Placing, Seal, Verdict
-from rreplay.core.slots import ranges_of, slot_mask, slots_of, united
+from rreplay.core.slots import slots_of
 from rreplay.core.stream import Commands, Cut, Echo, StreamError, StreamReader
+from rreplay.core.stretches import Chunk, Stretch, judged, outside
+from rreplay.core.verbatim import Verbatim
 
-Judge = Callable[[list[tuple[int, bytes]]], bytes]
-"""Gives one `Verdict` for each database and key."""
-
+_NO_WRITES = frozenset({b"SELECT", b"REPLCONF", b"MULTI", b"EXEC"})
 _NOT_PLAIN = NEED_HISTORY | SWEEPS
-_name, _key = itemgetter(0), itemgetter(1)
-
-
-@dataclass
-class Chunk:
-    start_offset: int
-    end_offset: int
-    start_db: int
-    end_db: int
-    parts: tuple[Part, ...]
-    unjudged: int
-    slots: set[int]  # of its keys, in a Cluster
-
-    def runs(self) -> list[Run]:
-        return [run for part in self.parts for run in unpack_part(part)]
-
-    def covering(self, named: SlotRanges) -> SlotRanges:
-        """The seal's slots, widened to take in every key. A flush reaches no further than it must."""
-        if not (foreign := _outside(self.slots, named)):
-            return named
-        plain = all(part.plain for part in self.parts)
-        return united(named, ((min(foreign), max(foreign)),) if plain else ranges_of(foreign))
-
-
-@dataclass
-class Stretch:
-    seal: Seal
-    time_ms: int
-    chunks: list[Chunk]
-    end_offset: int
-    expired_in_echo: list[tuple[int, bytes]]
-    imports: dict[bytes, SlotRanges]
-    foreign: set[int]  # slots with writes that the seal does not name
-    placing: Placing | None = None  # set before the verdicts
-    verdicts: bytes | None = None
-    recorded: bool = False
-    frames: list[Frame] = field(default_factory=list)
-    checkpoint: Checkpoint | None = None  # set with the frames
-
-    @property
-    def unjudged(self) -> int:
-        return sum(chunk.unjudged for chunk in self.chunks)
-
-    def lone_deletes(self) -> list[tuple[int, bytes]]:
-        """The database is complemented where only fields go."""
-        return [(~db if table.is_of_fields(c) else db, c[1]) for db, c in self.unjudged_commands()]
-
-    def unjudged_commands(self) -> list[tuple[int, Command]]:
-        return [
-            (db, command)
-            for chunk in self.chunks
-            if chunk.unjudged
-            for db, commands in chunk.runs()
-            for command in commands
-            if command[0] == table.UNJUDGED
-        ]
-
-
-def judge_by_events(deletes: list[tuple[int, bytes]], events: Counter[tuple[int, bytes, Verdict]]) -> bytes:
-    """One client's delete among a key's expiries makes them all deletes: they share a timestamp."""
-    verdicts = {}
-    for (db, key), count in Counter(deletes).items():
-        expired, evicted = events[db, key, Verdict.EXPIRED], events[db, key, Verdict.EVICTED]
-        automatic = Verdict.EVICTED if evicted else Verdict.EXPIRED
-        needed = count if db >= 0 else 1  # one event tells of many fields
-        verdicts[db, key] = automatic if expired + evicted >= needed else Verdict.DELETED
-    return bytes(map(verdicts.__getitem__, deletes))
+_key = itemgetter(1)
 
 
 class Capture:
@@ -133,7 +63,8 @@ class Capture:
         self._transaction: tuple[int, int] | None = None  # the runs and commands before an open MULTI
         self._db = self._start_db = start.db
         self._start_offset = start.offset
-        self._runs: list[Run] = []
+        self._runs: list[tuple[int, list[Command]]] = []
+        self._verbatim = Verbatim()
         self._chunks: list[Chunk] = []
         self._pairs = 0
 
@@ -159,12 +90,10 @@ class Capture:
     def _feed(self, data: bytes | memoryview) -> None:
         for event in self._stream.feed(data):
             match event:
-                case Commands(commands, _):
+                case Commands(commands, names, read):
                     self.commands_read += len(commands)
-                    self._add(commands)
-                case Packed():
-                    self.commands_read += len(event)
-                    self._add_packed(event)
+                    self._verbatim.read(read, names - _NO_WRITES)
+                    self._add(commands, names)
                 case Cut(offset):
                     self._cut(offset)
                 case Echo():
@@ -172,14 +101,14 @@ class Capture:
 
     def seal(self, echo: Echo) -> None:
         time, named, self._transaction = b"%d" % echo.time_ms, echo.seal.slots, None
-        if echo.notes and _outside(self._slots_of(self._runs), named):
+        if echo.notes and outside(self._slots_of(self._runs), named):
             self._cut(echo.offset)  # a snapshot must keep the seal's own `seen`
         for db, command in [*echo.notes, *((db, [b"@expired", key, time]) for db, key in echo.expired)]:
             self._run_for(db).append(command)
         self._db = 0
         self._cut(echo.offset)
         imports = dict(self.imports.running) if self.imports else {}
-        foreign = {slot for chunk in self._chunks for slot in _outside(chunk.slots, named)}
+        foreign = {slot for chunk in self._chunks for slot in outside(chunk.slots, named)}
         stretch = Stretch(echo.seal, echo.time_ms, self._chunks, echo.offset, echo.expired, imports, foreign)
         if not stretch.unjudged and not foreign:
             stretch.verdicts, stretch.recorded = b"", True
@@ -211,12 +140,13 @@ class Capture:
         if self._transaction:
             (runs, commands), self._transaction = self._transaction, None
             del self._runs[runs:]
+            self._verbatim.spoil()
             if runs:
-                del self._run_for(self._runs[-1][0])[commands:]
+                del self._runs[-1][1][commands:]
 
     def unsealed(self) -> dict[Targets, list[Run]]:
         """The writes since the last cut, as they would be split into parts."""
-        return self.rules.split(self._runs)
+        return self.rules.split([*self._runs])
 
     def unreleased(self, slots: set[int], since: Stretch | None = None) -> Iterator[tuple[int, Command]]:
         """The writes to these slots that are in no released frame yet, each key's in order."""
@@ -277,7 +207,7 @@ class Capture:
         for chunk in stretch.chunks:
             parts = chunk.parts
             if chunk.unjudged:
-                parts = tuple(_judged(part, remaining, stretch.time_ms) for part in parts)
+                parts = tuple(judged(part, remaining, stretch.time_ms) for part in parts)
             seq, timestamp = self.framed.seq + 1, max(placing.timestamp, self.framed.timestamp + 1)
             slots = chunk.covering(seal.slots) if stretch.foreign else seal.slots
             seen = seal.seen if slots == seal.slots else placing.seen
@@ -300,57 +230,45 @@ class Capture:
     def _run_for(self, db: int) -> list[Command]:
         if not self._runs or self._runs[-1][0] != db:
             self._runs.append((db, []))
-        run = self._runs[-1][1]
-        if not isinstance(run, list):
-            self._runs[-1] = db, (run := list(run))
-        return run
+        return self._runs[-1][1]
 
-    def _add_packed(self, packed: Packed) -> None:
-        if not self._runs:
-            self._runs.append((self._db, packed))
-        elif self._runs[-1][0] == self._db and isinstance(run := self._runs[-1][1], Packed):
-            run.grow(packed)
-        else:
-            self._run_for(self._db).extend(packed)
-
-    def _add(self, commands: list[Command]) -> None:
-        if self.imports is not None and (
-            self.imports or b"CLUSTER" in map(bytes.upper, set(map(_name, commands)))
-        ):
+    def _add(self, commands: list[Command], names: frozenset[bytes]) -> None:
+        if self.imports is not None and (self.imports or b"CLUSTER" in map(bytes.upper, names)):
             for command in commands:
-                if table.not_normal([command]):
+                if table.not_normal([command], names):
                     self._add_one(command)
                 elif not (self.imports and self.imports.is_imported(self._db, command)):
                     self._run_for(self._db).append(command)
             return
         start = 0
-        for index in table.not_normal(commands):
+        for index in (*table.not_normal(commands, names), len(commands)):
             if start < index:
                 self._run_for(self._db).extend(commands[start:index])
-            self._add_one(commands[index])
+                self._verbatim.keep(index - start)
+            if index < len(commands):
+                self._add_one(commands[index])
             start = index + 1
-        if start < len(commands):
-            self._run_for(self._db).extend(commands[start:])
 
     def _add_one(self, command: Command) -> None:
-        name = command[0]
-        if name == b"SELECT":
-            self._db = int(command[1])
-        elif name == b"REPLCONF":
-            self.ack_requested = True
-        elif name == b"MULTI":
-            self._transaction = len(self._runs), len(self._runs[-1][1]) if self._runs else 0
-        elif name == b"EXEC":
-            self._transaction = None
-        else:
-            self._pairs += 1
-            for db, normal in self._normal_forms(command):
-                if normal[0] == table.IN_DATABASE:
-                    db, normal = int(normal[1]), normal[2]
-                elif normal[0] in (b"@move", b"@give"):
-                    normal[3] = b"%d.%d" % (self._start_offset, self._pairs)
-                if normal[1].startswith(OWN_PREFIX) and not self._keeps_keyless(db, normal):
-                    continue
+        if (name := command[0]) in _NO_WRITES:
+            self._verbatim.skip(command)
+            if name == b"SELECT":
+                self._db = int(command[1])
+            elif name == b"REPLCONF":
+                self.ack_requested = True
+            elif name == b"MULTI":
+                self._transaction = len(self._runs), len(self._runs[-1][1]) if self._runs else 0
+            else:
+                self._transaction = None
+            return
+        self._verbatim.spoil()
+        self._pairs += 1
+        for db, normal in self._normal_forms(command):
+            if normal[0] == table.IN_DATABASE:
+                db, normal = int(normal[1]), normal[2]
+            elif normal[0] in (b"@move", b"@give"):
+                normal[3] = b"%d.%d" % (self._start_offset, self._pairs)
+            if not normal[1].startswith(OWN_PREFIX) or self._keeps_keyless(db, normal):
                 self._run_for(db).append(normal)
 
     def _normal_forms(self, command: Command) -> Iterable[tuple[int, Command]]:
@@ -367,17 +285,20 @@ class Capture:
         return shipped
 
     def _cut(self, offset: int) -> None:
-        parts, unjudged, slots = self._parts(self._runs) if self._runs else ([], 0, set())
+        parts, unjudged, slots = self._parts([*self._runs]) if self._runs else ([], 0, set())
         if parts:
             chunk = Chunk(self._start_offset, offset, self._start_db, self._db, tuple(parts), unjudged, slots)
             self._chunks.append(chunk)
         self._runs, self._start_offset, self._start_db, self._pairs = [], offset, self._db, 0
+        self._verbatim = Verbatim()
 
     def _parts(self, runs: list[Run]) -> tuple[list[Part], int, set[int]]:
         """With how many of their commands are unjudged, and their slots."""
-        db, first = runs[0]
-        if len(runs) == 1 and isinstance(first, Packed) and not self.rules.splits:
-            return [resp_part(db, first.data, len(first), first.names)], 0, set()
+        # A Cluster's peers are mostly Clusters, whose script reads msgpack.
+        if len(runs) == 1 and self.imports is None and not self.rules.splits:
+            [(db, commands)] = runs
+            if data := self._verbatim.of(len(commands)):
+                return [resp_part(db, data, len(commands), self._verbatim.names)], 0, set()
         split: dict[Targets, list[Run]] = {None: runs}
         if self.rules.splits or any(OWN_PREFIX in b"".join(map(_key, commands)) for _, commands in runs):
             split = self.rules.split(runs)
@@ -388,32 +309,3 @@ class Capture:
             if table.UNJUDGED in names:
                 unjudged += sum(c[0] == table.UNJUDGED for _, commands in part for c in commands)
         return parts, unjudged, self._slots_of(chain.from_iterable(split.values()))
-
-
-def _outside(slots: set[int], named: SlotRanges) -> list[int]:
-    return list(filterfalse(slot_mask(named).__getitem__, slots))
-
-
-def _judged(part: Part, verdicts: Iterator[int], time_ms: int) -> Part:
-    forms: dict[int, Command] = {
-        Verdict.DELETED: [b"del"],
-        Verdict.EXPIRED: [b"@expired", b"%d" % time_ms],
-        Verdict.EVICTED: [b"@evicted"],
-        Verdict.UNSURE: [b"@gone"],
-    }
-    runs: list[Run] = []
-    for db, commands in unpack_part(part):
-        kept = []
-        for command in commands:
-            if command[0] != table.UNJUDGED:
-                kept.append(command)
-            elif table.is_of_fields(command):
-                by_client = next(verdicts) in (Verdict.DELETED, Verdict.LOCAL)
-                kept.append([b"hdel" if by_client else b"@hexpired", command[1], *command[3]])
-            elif is_arrival(command):
-                next(verdicts)
-                kept += [[b"@drift", *command[1:]]] if command[2] != b"0" else []
-            elif form := forms.get(next(verdicts)):
-                kept.append([form[0], command[1], *form[1:]])
-        runs.append((db, kept))
-    return pack_part(runs, part.targets, part.plain)

@@ -333,28 +333,22 @@ STREAMED_AS: dict[bytes, bytes] = {
 }
 """Writes that never appear in the stream under their own name, and a row that they appear as."""
 
-NORMAL_FORMS: list[tuple[bytes, int | None, bytes | None]] = [
-    *((name, 3, None) for name in (b"SET", b"set")),
-    *((name, None, None) for name in f"{_AS_THEY_ARE.upper()} {_AS_THEY_ARE}".encode().split()),
-    *((name, 4, None) for name in (b"ZADD", b"zadd")),
-    (b"SET", 5, b"PXAT"),
-]
-"""Commands that their row would not change: a name, their length if it matters, and a last option."""
-
-_ALWAYS_NORMAL = frozenset(name for name, length, _ in NORMAL_FORMS if length is None)
-_NORMAL_LENGTH = {name: length for name, length, option in NORMAL_FORMS if not option}
-_NORMAL_OPTION = {(name, length): option for name, length, option in NORMAL_FORMS if option}
+_ALWAYS_NORMAL = frozenset(f"{_AS_THEY_ARE} {_AS_THEY_ARE.upper()}".encode().split())
+_NORMAL_LENGTH = {b"set": 3, b"SET": 3, b"zadd": 4, b"ZADD": 4}
 
 
-def not_normal(commands: list[Command]) -> list[int]:
-    """The places of the commands that need their row."""
-    length, option = _NORMAL_LENGTH.get, _NORMAL_OPTION.get
+def not_normal(commands: list[Command], names: frozenset[bytes]) -> list[int]:
+    """The places of the commands that their row would change. `names` has all of theirs."""
+    length = _NORMAL_LENGTH.get
+    lengths = set(map(length, names - _ALWAYS_NORMAL))
+    if not lengths or (len(lengths) == 1 and lengths == set(map(len, commands))):
+        return []
     return [
         place
         for place, c in enumerate(commands)
         if c[0] not in _ALWAYS_NORMAL
         and length(c[0]) != len(c)
-        and (len(c) < 4 or option((c[0], len(c))) != c[-2])
+        and not (len(c) == 5 and c[3] == b"PXAT" and c[0] == b"SET")
     ]
 
 

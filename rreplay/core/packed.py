@@ -37,13 +37,6 @@ class Packed(Sequence[Command]):
     def __getitem__(self, index: Any) -> Any:
         return self._open()[index]
 
-    def grow(self, more: "Packed") -> None:
-        """Both are RESP."""
-        self.data += more.data
-        self.names |= more.names
-        self._count += len(more)
-        self._opened = self._sample = None
-
     def sample(self) -> list[Command]:
         """Some of the first commands."""
         if self._opened or len(self.data) <= _SAMPLE_BYTES:

@@ -4,19 +4,14 @@ Every cut depends only on the bytes, never on how they were read, so any agent t
 cut makes the same later ones.
 """
 
-import re
-from collections.abc import Generator, Iterator
-from functools import cache
-from operator import itemgetter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgpack
 
 from rreplay.core import resp
-from rreplay.core.commands import NORMAL_FORMS
-from rreplay.core.effects import OWN_PREFIX
+from rreplay.core.effects import names_of
 from rreplay.core.frames import Command, shard_of
-from rreplay.core.packed import Packed
 from rreplay.core.seals import KEY_BYTES, KEY_PREFIX, NONCE_BYTES, Seal, decode_seal
 from rreplay.errors import UserError
 
@@ -27,15 +22,6 @@ _CLOSING = b"*8\r\n$4\r\nhset\r\n$%d\r\n%s\r\n$3\r\nend\r\n$%d\r\n%s\r\n"
 # The agent spells its own deletes in lower case, so these are Redis's.
 _EXPIRIES = (b"*2\r\n$3\r\nDEL\r\n", b"*2\r\n$6\r\nUNLINK\r\n")
 _BRACKETS = {b"MULTI": True, b"EXEC": False}
-_SHORT_HEAD = re.compile(rb"\*(1?\d)\r\n")
-_SHORT_BYTES = resp.MOST_ARGUMENTS * (resp.LONGEST_ARGUMENT + 10)
-_NO_WRITES = (
-    resp.head(b"SELECT", 2),
-    resp.head(b"ping", 1),
-    resp.head(b"PING", 1),
-    resp.head(b"REPLCONF", 3),
-    resp.head(b"EXEC", 1),  # of an echo
-)
 
 
 class StreamError(UserError):
@@ -44,7 +30,8 @@ class StreamError(UserError):
 
 class Commands(NamedTuple):
     commands: list[Command]
-    offset: int  # how far the stream has been read
+    names: frozenset[bytes]
+    data: bytearray  # that was read, which may begin or end inside a command
 
 
 class Cut(NamedTuple):
@@ -59,12 +46,7 @@ class Echo(NamedTuple):
     offset: int
 
 
-Event = Commands | Packed | Cut | Echo
-
-
-@cache
-def _normal_writes() -> resp.Recognizer:
-    return resp.Recognizer(NORMAL_FORMS)
+Event = Commands | Cut | Echo
 
 
 def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
@@ -81,18 +63,13 @@ def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
 
 class StreamReader:
     def __init__(self, offset: int, shard: str | None = None) -> None:
-        """A migration may relay the markers of another shard than `shard`, and those open no echo.
-
-        A Cluster's shard needs every key's slot, so it gets nothing `Packed`.
-        """
+        """A migration may relay the markers of another shard than `shard`, and those open no echo."""
         self._shard = shard
         self.offset = offset  # of the first byte that is not yet parsed
         self._buffer = bytearray()
         self._reader = resp.new_reader()
         self._cut_at = offset + CHUNK_BYTES
         self._in_transaction = False
-        self._packs = shard is None  # so far, every write of this chunk is in its normal form
-        self._normal = _normal_writes()
         self._seal: Seal | None = None
         self._closing = b""
         self._searched = 0
@@ -116,43 +93,17 @@ class StreamReader:
             if self.offset >= self._cut_at and not self._in_transaction:
                 self._cut_at = self.offset + CHUNK_BYTES
                 self._reader = resp.new_reader()  # the old one keeps a buffer as large as its last value
-                self._packs = self._shard is None
                 yield Cut(self.offset)
             if _OPENING.startswith(buffer[: len(_OPENING)]) and self._open_echo():
                 return
-            if self._packs and (yield from self._read_packed()):
-                return
-        self._packs = False
         end = self._next_stop()
         commands = resp.parse(buffer, 0, end, self._reader)
-        if last := next(filter(_BRACKETS.__contains__, map(itemgetter(0), reversed(commands))), None):
-            self._in_transaction = _BRACKETS[last]
+        names = names_of(commands)
+        if not names.isdisjoint(_BRACKETS):
+            self._in_transaction = next(_BRACKETS[c[0]] for c in reversed(commands) if c[0] in _BRACKETS)
+        data = buffer[:end]
         self._consume(end)
-        yield Commands(commands, self.offset)
-
-    def _read_packed(self) -> Generator[Event, None, bool]:
-        """False if the next command must be parsed. True also while more bytes are needed."""
-        buffer = self._buffer
-        end = min(len(buffer), self._cut_at - self.offset + 1)
-        own = buffer.find(OWN_PREFIX, 0, end)
-        size, count, names = self._normal.leading(buffer, end if own < 0 else own)
-        if not count:
-            head = _SHORT_HEAD.match(buffer)
-            first_end = head and resp.end_of_arguments(buffer, int(head[1]), head.end())
-            if not first_end:
-                return len(buffer) < (_SHORT_BYTES if head else len(b"*19\r\n"))
-            first = buffer[:first_end]
-            if first.startswith(_NO_WRITES):
-                self._consume(first_end)
-                yield Commands(resp.parse(first, 0, first_end), self.offset)
-                return True
-            size, count, names = self._normal.leading(first + b"*", first_end + 1)
-            if not count or OWN_PREFIX in first:
-                return False
-        packed = Packed(buffer[:size], count, names, is_resp=True)
-        self._consume(size)
-        yield packed
-        return True
+        yield Commands(commands, names, data)
 
     def _next_stop(self) -> int:
         """The next place that may be a cut or an opening marker."""
@@ -193,5 +144,4 @@ class StreamReader:
         expired = _expired_in(buffer, start)
         self._consume(end)
         self._seal, self._in_transaction, self._cut_at = None, False, self.offset + CHUNK_BYTES
-        self._packs = self._shard is None
         yield Echo(seal, int(time_ms), msgpack.unpackb(notes, raw=True), expired, self.offset)

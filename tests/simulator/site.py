@@ -15,7 +15,7 @@ from rreplay import rdb
 from rreplay.backlog.rows import DiskRows
 from rreplay.core import seals
 from rreplay.core.batch import Batch, Reply
-from rreplay.core.capture import Capture, judge_by_events
+from rreplay.core.capture import Capture
 from rreplay.core.clock import HybridClock
 from rreplay.core.frames import ALL_SLOTS
 from rreplay.core.ledger import Server
@@ -25,6 +25,7 @@ from rreplay.core.routing import KeyRules
 from rreplay.core.seals import Checkpoint, Seal, Verdict
 from rreplay.core.selection import Opener, Selector
 from rreplay.core.stability import Stability
+from rreplay.core.stretches import judge_by_events
 from rreplay.store import script
 from rreplay.store.connection import parse_info
 
