@@ -37,6 +37,7 @@ from rreplay.errors import UserError
 from rreplay.link import Mesh
 
 _TICK_S = 1.0
+_COLLECT_S = 10.0
 _FIXED_AT_START = ("site", "redis", "redis_tls", "listen", "http", "advertise", "data_dir", "backlog_size")
 
 log = logging.getLogger(__name__)
@@ -106,6 +107,7 @@ class Agent:
                 tasks.create_task(serve_control(config.data_dir, commands))
                 tasks.create_task(self.context.mesh.run())
                 tasks.create_task(self._keep_house())
+                tasks.create_task(self._collect_garbage())
                 for feature in self.features:
                     tasks.create_task(feature.run())
         except asyncio.CancelledError:
@@ -143,6 +145,15 @@ class Agent:
     def _on_gossip(self) -> None:
         for term in self.terms.values():
             term.on_reports()
+
+    async def _collect_garbage(self) -> None:
+        """Terms and links that have ended are old cycles, which the collector's threshold hardly reaches."""
+        collected = None
+        while True:
+            await asyncio.sleep(_COLLECT_S)
+            if (present := ([*map(id, self.terms.values())], self.context.mesh.topology)) != collected:
+                collected = present
+                gc.collect()
 
     async def _keep_house(self) -> None:
         context = self.context

@@ -67,7 +67,10 @@ class Backlog:
         ring = self._rings.get(origin)
         if ring is None or not ring.first <= seq <= ring.last:
             return None
-        stored = self._cache.get((origin, seq)) or ring.read(seq)
+        if stored := self._cache.get((origin, seq)):
+            return stored
+        if (stored := ring.read(seq)) and self._cached_bytes + _weight(stored) <= CACHE_BYTES:
+            self._remember(stored)  # after a start, the window's frames are read several times
         if stored is None and (origin, seq) not in self.damaged:
             log.warning("frame %d of %r is damaged on disk; asking other agents for it", seq, origin)
             self.damaged.add((origin, seq))

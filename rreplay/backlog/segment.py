@@ -11,6 +11,7 @@ import struct
 import zlib
 from array import array
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +33,7 @@ _NAME = re.compile(r"(\d{20})-(\d{20})-([0-9a-f]{8})\.seg")
 _MARK_SPACING_BYTES = 64 * 1024
 _SEARCH_BYTES = 1024 * 1024
 _MAX_CURSORS = 16
+_MAX_PASSED = 64
 
 
 class Record(NamedTuple):
@@ -93,6 +95,7 @@ class Segment:
         self._mark_seqs = array("Q", [first])
         self._mark_positions = array("Q", [HEADER_BYTES])
         self._cursors: dict[int, int] = {}  # where each sequential reader goes on
+        self._passed: dict[int, int] = {}  # by the last scan, for a reader that goes backwards
 
     @classmethod
     def named(cls, directory: Path, name: str) -> "Segment | None":
@@ -158,13 +161,16 @@ class Segment:
     def locate(self, descriptor: int, seq: int) -> Record | None:
         """The first record at or after `seq`."""
         mark = bisect_right(self._mark_seqs, seq)
-        start = self._cursors.pop(seq, self._mark_positions[mark - 1])
+        start = self._cursors.pop(seq, None) or self._passed.get(seq, self._mark_positions[mark - 1])
+        passed: deque[Record] = deque(maxlen=_MAX_PASSED)
         for record in self.records(descriptor, start, self.size):
             if record.seq >= seq:
+                self._passed = {each.seq: each.position for each in passed} or self._passed
                 self._cursors[record.seq + 1] = record.end
                 if len(self._cursors) > _MAX_CURSORS:
                     del self._cursors[next(iter(self._cursors))]
                 return record
+            passed.append(record)
             if record.position - self._mark_positions[mark - 1] >= _MARK_SPACING_BYTES:
                 self._mark_seqs.insert(mark, record.seq)
                 self._mark_positions.insert(mark, record.position)
