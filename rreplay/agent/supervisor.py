@@ -9,6 +9,7 @@ import secrets
 import signal
 from collections import ChainMap
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 from prometheus_client import disable_created_metrics
@@ -99,6 +100,7 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, task.cancel)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
+        loop.set_exception_handler(_report_stray)
         config = self.context.config
         commands = ChainMap(*(feature.commands for feature in self.features))
         http = await listen_http(config.http, self.context.registry, lambda: self.fleet.ready)
@@ -174,6 +176,12 @@ class Agent:
             context.conflicts.write([])  # those that a full disk did not take
             context.backlog.trim(stable, context.config.retention or None)
             await asyncio.sleep(_TICK_S)
+
+
+def _report_stray(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """uvloop leaves the reset of a TLS handshake that has timed out in a future that nobody awaits."""
+    if not (isinstance(context.get("exception"), ConnectionError) and "future" in context):
+        loop.default_exception_handler(context)
 
 
 def _apply_log_settings(config: Config) -> None:
