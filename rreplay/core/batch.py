@@ -93,7 +93,7 @@ def _restore(command: Command, dialect: rdb.Dialect) -> Command:
     _, key, payload, deadline = command
     try:
         return (
-            [b"@restore", key, rdb.restore_commands(key, payload, dialect), deadline]
+            [b"@restore", key, rdb.restore_commands(key, payload, dialect), deadline, command[0]]
             if payload
             else [b"del", key]
         )

@@ -44,6 +44,7 @@ class Contests:
         self.unsettled: dict[Key, History] = {}
         self.counts: Counter[str] = Counter()
         self.unanswered: dict[Key, Position] = {}  # with what had been applied before the request
+        self.strays: dict[Key, Position] = {}  # likewise, before the skip
         self._window = window
         self._resting: dict[Key, History] = {}
         self._queue: list[tuple[int, int, History]] = []
@@ -85,6 +86,22 @@ class Contests:
             self._schedule(history, history.rested_us)
         elif history.due_us > history.rested_us:
             self._schedule(history, history.rested_us)
+
+    def note_strays(self, batch: Batch, applied: Position) -> None:
+        """Other sites must know of a skipped pop before this site's next, and until it is made good."""
+        for key, history in self._in_flight.items():
+            if not history.astray:
+                history.said_astray = False
+                self.strays.pop(key, None)
+            elif not history.said_astray:
+                history.said_astray = True
+                batch.notes.add(history.db, [b"@astray", history.key])
+                self.strays.pop(key, None)
+                self.strays[key] = dict(applied)
+
+    def handled(self, applied: Position) -> Position:
+        oldest = (next(iter(owed.values()), applied) for owed in (self.unanswered, self.strays))
+        return min(oldest, key=lambda position: sum(position.values()))
 
     def land(self) -> None:
         for history in self._in_flight.values():
@@ -145,6 +162,7 @@ class Contests:
             self.unanswered.pop((db, key), None)
         if step is SETTLED:
             del self.unsettled[db, key]
+            self.strays.pop((db, key), None)
             if history.needed_until <= self._window.floor.timestamp:
                 self._retire(batch, history, moment)
             else:

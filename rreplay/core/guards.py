@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from operator import itemgetter
 
+from rreplay.core.adoption import type_of
 from rreplay.core.effects import GUARDED, names_of
 from rreplay.core.frames import Command, Run
 from rreplay.core.writes import Key
@@ -11,6 +12,7 @@ Guard = tuple[bytes, bytes]
 """An end of a list and how many elements there must stay as they are. No end means the whole key."""
 
 _WHOLE: Guard = (b"", b"0")
+_QUEUES = ("list", "zset")
 
 
 def guards_for(runs: Iterable[Run]) -> dict[Key, Guard]:
@@ -19,6 +21,10 @@ def guards_for(runs: Iterable[Run]) -> dict[Key, Guard]:
     for db, commands in runs:
         if not GUARDED.isdisjoint(names_of(commands)):
             touched.update({(db, c[1]): [] for c in commands if c[0] in GUARDED})
+        if b"@snap" in names_of(commands):  # a queue's would bring back what a client has just popped
+            touched.update(
+                {(db, c[1]): [] for c in commands if c[0] == b"@snap" and type_of(c[2]) in _QUEUES}
+            )
     for db, commands in runs if touched else ():
         for command in commands:
             if (db, command[1]) in touched:

@@ -6,7 +6,7 @@ from typing import Any
 from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical
 from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.frames import Command, Origin
-from rreplay.core.lanes import Lanes, trusted
+from rreplay.core.lanes import Lanes, Strays, trusted
 from rreplay.core.writes import Conflict, Floor, Order, Write
 
 _EXACT = frozenset({b"set", b"del", b"incr", b"incrby", b"@expired", b"@function"})
@@ -32,6 +32,7 @@ class History:
         self.must_check = False  # even if the contender is another site's
         self.lacking = False  # the copy here is not what `ran` says
         self.unsure = False  # after a restart, concurrent writes may have run in any order
+        self.displaced = False  # so the start may have run over later writes
         self.owes_snapshot = False
         self.outlived = False  # another site's notice found a copy here that was not due
         self.held: list[Write] = []  # made on a copy that has expired here, so most likely dead
@@ -52,6 +53,7 @@ class History:
 
         self.in_step = True  # a queue is in the order that its next pop expects
         self.astray = False  # it skipped a pop or kept its own order, and no census has mended that
+        self.said_astray = False
         self.owes_census = False
         self.owed: list[Write] = []  # moves and replacements whose element never arrived
         self.conformed: Write | None = None
@@ -72,6 +74,7 @@ class History:
         self._implied: Write | None = None
         self._notices: dict[Origin, Write] = {}
         self._lanes = Lanes()
+        self.strays: Strays = {}
 
     def load(self, writes: list[Write]) -> None:
         """Start from writes that are known to have settled."""
@@ -136,8 +139,10 @@ class History:
                 self._contend(write, other)
         self._last[write.origin] = write
         if kind is Kind.SIGNAL:
-            if write.name in (b"@want", b"@kept"):
+            if write.name in (b"@want", b"@kept", b"@astray"):
                 self.needed_until = max(self.needed_until, write.timestamp)
+            if write.name == b"@astray":
+                self.strays[write.origin] = write
             return
         if kind is Kind.CENSUS or kind is Kind.SNAPSHOT:
             self.needed_until = max(self.needed_until, write.timestamp)
@@ -145,7 +150,7 @@ class History:
             if kind is Kind.CENSUS and (not self._census or self._census.order < write.order):
                 self._census = write
             return
-        if self._lanes.add(write, self._census) or not trusted(write, self._census):
+        if self._lanes.add(write, self._census) or not trusted(write, self._census, self.strays):
             self.in_step = False
         if kind is Kind.NOTICE and write.name != b"@emptied":
             self._notices[write.origin] = write
@@ -215,6 +220,10 @@ class History:
             return None
         if self._top and self._top.order > write.order:
             return None
+        if name == b"del" and any(
+            w.order > write.order and w.effect.family in ("list", "zset") for w in self._last_change.values()
+        ):
+            return None  # afterwards nothing would show which of the later pushes were popped
         contended = not all(w is write or write.covers(w) for w in self._last_change.values())
         if contended and (kind is Kind.NOTICE or name == b"@hexpired"):
             return None
@@ -287,7 +296,7 @@ class History:
         for write in self.in_flight:
             if write.kind is Kind.TAKE or write.name == b"@give":
                 self.skip(write)
-        self.in_flight = [w for w in self.in_flight if w.kind is not Kind.NOTICE]
+        self.in_flight = [w for w in self.in_flight if w.kind not in (Kind.NOTICE, Kind.SNAPSHOT)]
         self.astray, self.in_step = True, False
 
     def land(self) -> None:

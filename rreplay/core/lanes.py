@@ -7,6 +7,9 @@ from rreplay.core.writes import Write
 Lane = tuple[str, bytes]
 """What a write does, and at which end or to which group."""
 
+Strays = dict[Origin, Write]
+"""Each origin's last word that its copy is out of step."""
+
 
 def _lane(write: Write) -> Lane | None:
     name, command = write.name, write.command
@@ -34,11 +37,15 @@ def _commute(a: Lane, b: Lane) -> bool:
     return False
 
 
-def trusted(write: Write, census: Write | None) -> bool:
-    """A pop means the same everywhere only in the order of its own site's census."""
-    if write.kind is not Kind.TAKE or census is None:
+def trusted(write: Write, census: Write | None, strays: Strays) -> bool:
+    """A pop means the same everywhere only in the order of its own site's census, and not after that
+    site has skipped one."""
+    if write.kind is not Kind.TAKE:
         return True
-    return write.origin == census.origin
+    stray = strays.get(write.origin)
+    if stray and write.covers(stray) and not (census and census.covers(stray)):
+        return False
+    return census is None or write.origin == census.origin
 
 
 class Lanes:

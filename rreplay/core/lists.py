@@ -67,7 +67,7 @@ def _aligned(listed: Ends, mine: Ends) -> tuple[Elements, Elements] | None:
     return None
 
 
-def _expected(listed: Elements, later: list[Write], with_pops: bool) -> Elements:
+def expected(listed: Elements, later: list[Write], with_pops: bool) -> Elements:
     elements = deque(listed)
     for write in later:
         name, command = write.name, write.command
@@ -142,10 +142,10 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
         history.depth, history.owes_census, history.astray = history.depth * 4 + MARGIN, True, True
         return Step()
     listed, mine = aligned
-    expected = _expected(listed, later, exact)
-    if _MIDDLE in listed and _MIDDLE not in expected:
-        expected, exact = _expected(listed, later, False), False
-    have, need = Counter(mine), Counter(expected)
+    wanted = expected(listed, later, exact)
+    if _MIDDLE in listed and _MIDDLE not in wanted:
+        wanted, exact = expected(listed, later, False), False
+    have, need = Counter(mine), Counter(wanted)
     extra, missing = have - need, need - have
 
     # What a move brought here has no name in the window, so nothing can be called gone.
@@ -160,9 +160,9 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
             commands.append([b"rpush", key, *missing.elements()])
             mine += missing.elements()
     else:
-        expected = _without(expected, missing.copy())
+        wanted = _without(wanted, missing.copy())
     history.owes_census = keeps_extra or bool(missing and not credit)
     history.astray = bool(takes and not exact)
-    if keeps_extra or mine == expected:
+    if keeps_extra or mine == wanted:
         return Step(commands)
-    return Step([*commands, *_reorder(key, mine, expected)], guard=history.fingerprint)
+    return Step([*commands, *_reorder(key, mine, wanted)], guard=history.fingerprint)

@@ -4,6 +4,7 @@ Every step can itself race with a client. The stream shows that, and the rule ru
 """
 
 from rreplay.core import copies, queues
+from rreplay.core.adoption import adopt
 from rreplay.core.canonical import Canonical, canonical, effective
 from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.history import History, brings_element
@@ -25,7 +26,7 @@ def next_step(history: History, moment: Moment) -> Step:
     right = canonical(history.writes)
     if _holds(history, right, moment):
         return WAITING
-    lacking = history.lacking
+    lacking = history.lacking or history.displaced
     step = _compare(history, right, moment)
     if step.writes and (history.has_notices or any(map(is_deadline, step.writes))):
         step = step._replace(commands=[history.unless_renewed(step.writes, lacking), *step.commands])
@@ -35,12 +36,18 @@ def next_step(history: History, moment: Moment) -> Step:
         return step
     history.ran = [right.start, *right.rest] if right.start else right.rest
     if history.owes_snapshot or _is_asked(history, right, moment):
-        history.owes_snapshot = False
-        return Step(note=[b"@snap", history.key])
+        return _snapshot(history, right, moment)
     if _awaits_notice(right, moment):
         return WAITING
     history.in_step, history.failures, history.outlived = True, 0, False
     return SETTLED
+
+
+def _snapshot(history: History, right: Canonical, moment: Moment) -> Step:
+    if queues.may_hold_taken(history, right, moment):
+        return WAITING
+    history.owes_snapshot = False
+    return Step(note=[b"@snap", history.key])
 
 
 def _awaits_notice(right: Canonical, moment: Moment) -> bool:
@@ -90,26 +97,32 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
     unsure, history.unsure = history.unsure, False
     # A replay would bring back what clients here have taken since. A census settles those instead.
     consumed = unsure and any(write.kind is Kind.TAKE and moment.is_own(write) for write in right.rest)
-    if unsure and not consumed and start and replayable and _may_be_displaced(start, history):
-        history.lacking = True
+    differs = _identity(start) != _identity(ran_start)
+    if unsure and (differs or not consumed) and start and replayable and _may_be_displaced(start, history):
+        history.displaced = True
 
     if history.outlived and start and start.kind is Kind.NOTICE and not right.rest:
         history.lacking, history.outlived = True, False
-    if history.lacking or _identity(start) != _identity(ran_start):
+    if history.lacking or history.displaced or differs:
         # A command that this server refuses would be refused again, but a snapshot may cover it.
         fresh = not history.failures or (
             start and start.kind is Kind.SNAPSHOT and not _has_failed(history, start)
         )
-        return _replay(history, right, moment) if replayable and fresh else _ask(history, right, moment)
+        if not (replayable and fresh):
+            history.lacking, history.displaced = history.lacking or history.displaced, False
+            return _ask(history, right, moment)
+        return adopt(history, right) or _replay(history, right, moment)
 
-    queue = queues.is_queue(right)
+    queue = queues.is_queue(right) or (history.owes_census and all(map(is_deadline, right.rest)))
     if queue and unsure:
         history.astray = True
         history.owed = [w for w in right.rest if brings_element(w) and not moment.is_own(w)]
     step = _mend_cells(history, right.rest, ran, unsure and not queue, queue, moment)
-    if step is None:
-        return _replay(history, right, moment) if replayable else Step(note=[b"@snap", history.key])
-    if step is SETTLED and queue:
+    if step is None and replayable:
+        return adopt(history, right) or _replay(history, right, moment)
+    if step is None and not (queue and history.astray):
+        return _snapshot(history, right, moment)
+    if step is None or (step is SETTLED and queue):
         return queues.next_step(history, right, ran, moment)
     if step is SETTLED:
         history.astray = history.owes_census = False
@@ -190,7 +203,7 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
         first = moment.runnable(start)
         if any(deadline_of(write.command) is not None for write in rest):
             first = without_deadline(first)
-    history.lacking, history.conformed, history.owed = False, None, []
+    history.lacking, history.displaced, history.conformed, history.owed = False, False, None, []
     if queues.is_queue(right):
         rest = queues.replayable(history, rest)
     return Step([first, *map(moment.runnable, rest)], [start, *rest])

@@ -61,7 +61,7 @@ class Merger(Ledger):
 
     @property
     def handled(self) -> Position:
-        return next(iter(self.contests.unanswered.values()), self.applied)
+        return self.contests.handled(self.applied)
 
     @property
     def restart_floor(self) -> Position:
@@ -141,6 +141,7 @@ class Merger(Ledger):
             for (db, key), guard in self._guards.items():
                 batch.probes.add(db, [b"@probe", key, *guard])
         self._probes = {}
+        self.contests.note_strays(batch, self.applied)
         if not (batch.writes or batch.probes or batch.notes):
             # Nothing for Redis: the next seal will record the new position.
             self.applied.update(batch.advanced)

@@ -9,11 +9,12 @@ more that is gone.
 
 from rreplay import rdb
 from rreplay.core import lists
+from rreplay.core.adoption import type_of
 from rreplay.core.canonical import Canonical
 from rreplay.core.effects import Cell, Kind
 from rreplay.core.frames import site_of
-from rreplay.core.history import Content, History, brings_element
-from rreplay.core.lanes import Lanes, trusted
+from rreplay.core.history import History, brings_element
+from rreplay.core.lanes import Lanes, Strays, trusted
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Write
 
@@ -44,8 +45,9 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
         return Step([write.command for write in wiped], wiped)
 
     later = [w for w in right.rest if not is_deadline(w) and not (census and census.covers(w))]
-    disputed = _is_disputed(right, later)
+    disputed = _is_disputed(right, later, history.strays)
     if census and census is not history.conformed:
+        history.said_astray = False
         if not moment.is_own(census):
             return _conform(history, right, census, later, disputed, moment)
         history.conformed = census
@@ -78,6 +80,14 @@ def defers_to_consumer(history: History, right: Canonical, moment: Moment) -> bo
     return not any(w.name == b"@want" and site_of(w.origin) == site_of(last.origin) for w in history.writes)
 
 
+def may_hold_taken(history: History, right: Canonical, moment: Moment) -> bool:
+    """A snapshot would bring back what another site's client took, if this copy has skipped the pop."""
+    census = right.census
+    if not census or not moment.is_own(census) or census.within(moment.stable):
+        return False
+    return any(write.kind is Kind.TAKE and not moment.is_own(write) for write in history.writes)
+
+
 def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:
     """Pushes that a late overwrite or a replay ran over."""
     pushes = [write for write in right.rest if write.kind is Kind.PUSH]
@@ -89,10 +99,10 @@ def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:
     )
 
 
-def _is_disputed(right: Canonical, later: list[Write]) -> bool:
+def _is_disputed(right: Canonical, later: list[Write], strays: Strays) -> bool:
     lanes, start = Lanes(), right.start
     for write in later:
-        if lanes.add(write) or not trusted(write, right.census):
+        if lanes.add(write) or not trusted(write, right.census, strays):
             return True
         if write.kind is Kind.TAKE and start and not right.census and not write.covers(start):
             return True
@@ -106,7 +116,7 @@ def _conform(
 ) -> Step:
     payload, incomplete = census.command[2], bool(census.command[4])
     families = {write.effect.family for write in right.rest} - {""}
-    family = _type_of(payload) or next(iter(families), "list" if history.owed else "")
+    family = type_of(payload) or next(iter(families), "list" if history.owed else "")
     if family == "stream":
         return _install(history, right, census, later, disputed, moment)
     content, history.content = history.content, None
@@ -115,7 +125,7 @@ def _conform(
         listed = len(payload[0]) if family == "list" and payload and payload[1] else lists.WHOLE_LIST
         return Step(probe=[b"@content", history.key, b"%d" % (listed + lists.reach(right.rest))])
     history.conformed, history.waiting_since_us = census, 0
-    types = {family, _type_of(content)} - {""}
+    types = {family, type_of(content)} - {""}
     if types == {"list"}:
         step = lists.conform(history, census, lists.Ends._make(content or ([], 0, [])), later, disputed)
     elif types == {"zset"} and isinstance(content, bytes):
@@ -163,9 +173,3 @@ def _conform_zset(history: History, census: Write, content: bytes, later: list[W
     history.owes_census = bool(listed - mine - touched)
     history.mending = len(history.ran), gone
     return Step([[b"zrem", history.key, *gone]] if gone else [])
-
-
-def _type_of(content: Content) -> str:
-    if not content:
-        return ""
-    return rdb.payload_type(content) if isinstance(content, bytes) else "list"

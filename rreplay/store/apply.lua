@@ -289,6 +289,7 @@ special['@drift'] = function(c)
 end
 
 special['@restore'] = function(c)
+  if c[5] == '@snap' and refused[id(c[2])] then return end
   for _, command in ipairs(c[3]) do
     local result = try(unpack(command))
     if failed(result) then return result end

@@ -128,6 +128,48 @@ def queues_lose_nothing(world):
         assert not world.counts["census"], "one producer and one consumer needed a census"
 
 
+def jobs_outlast_repairs_and_purges(world):
+    """Consumers take turns. Or there is one, while other sites ship their copy or delete the queue."""
+    choose = world.random
+    mode, zset = choose.choice(["turns", "turns", "repair", "purge"]), choose.random() < 0.25
+    consumer, delivered, pushed = choose.choice(world.sites), Counter(), []
+    others = [site for site in world.sites if site is not consumer]
+    add = ("ZADD", "jobs", 1) if zset else ("RPUSH", "jobs")
+
+    def push(site):
+        pushed.append(b"%04d" % len(pushed))
+        site.client(*add, pushed[-1])
+
+    for _ in range(choose.choice([0, 20])):
+        push(consumer)
+    world.settle()
+
+    def write(site):
+        nonlocal consumer
+        roll = choose.random()
+        if roll < 0.3:
+            # A DEL cannot tell a job that was pushed and popped in the instant before it from an older one.
+            push(choose.choice(others) if mode == "purge" else site)
+        elif roll < 0.8:
+            jobs = consumer.client("ZPOPMIN", "jobs")[:1] if zset else [consumer.client("LPOP", "jobs")]
+            delivered.update((consumer, job) for job in jobs if job)
+        elif mode == "turns":
+            consumer = site
+        elif mode == "repair" and site.idle:
+            site.merger.snapshot(0, [b"jobs"])
+        elif mode == "purge" and roll < 0.85:
+            site.client("DEL", "jobs")
+
+    for _ in range(3):
+        world.run(write)
+    world.contents()
+    left = world.sites[0].redis.call("ZRANGE" if zset else "LRANGE", "jobs", 0, -1)
+    if mode != "purge":
+        assert set(pushed) == {job for _, job in delivered} | set(left), "a job was lost"
+    delivered.update((consumer, job) for job in left)
+    assert max(delivered.values(), default=1) == 1, f"a job was delivered twice at a site ({mode})"
+
+
 def every_group_gets_every_entry(world):
     choose = world.random
     readers = {"g": choose.choice(world.sites)} | (
@@ -209,6 +251,7 @@ def expiry_is_safe(world):
 SCENARIOS = [
     latest_wins_and_counters_add,
     queues_lose_nothing,
+    jobs_outlast_repairs_and_purges,
     every_group_gets_every_entry,
     expiry_is_safe,
     every_command_converges,

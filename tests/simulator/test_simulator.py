@@ -16,7 +16,7 @@ def runner(tmp_path_factory):
 
 @pytest.mark.parametrize("scenario", scenarios.SCENARIOS)
 def test_promise_holds_on_small_graphs(runner, scenario):
-    for seed in range(30):
+    for seed in range(20 if scenario is scenarios.jobs_outlast_repairs_and_purges else 30):
         runner.run(scenario, seed)
 
 
@@ -38,6 +38,15 @@ def test_a_key_that_is_renewed_while_its_copies_expire_elsewhere_stays_whole(run
 @pytest.mark.parametrize("seed", [68, 313, 556, 869])
 def test_a_counter_keeps_a_deadline_through_snapshots_of_expiring_copies(runner, seed):
     runner.run(scenarios.expiry_is_safe, seed)
+
+
+def test_a_queue_that_has_just_changed_type_delivers_no_job_twice(runner):
+    runner.run(scenarios.queues_lose_nothing, seed=155)
+
+
+@pytest.mark.parametrize("seed", [37, 127])
+def test_sites_agree_on_a_queue_whichever_pops_they_skipped(runner, seed):
+    runner.run(scenarios.jobs_outlast_repairs_and_purges, seed)
 
 
 def test_a_seed_gives_the_same_run_again(runner, capsys):

@@ -1,0 +1,108 @@
+"""A queue takes a new start without being rebuilt.
+
+A replay pushes again what clients have popped since, because a pop does not name its element. So where
+this copy has all that it should, bar what was popped, it only drops what the new start ends.
+"""
+
+from collections import Counter
+
+from rreplay import rdb
+from rreplay.core import lists
+from rreplay.core.canonical import Canonical
+from rreplay.core.effects import NEVER, Kind, deadline_of
+from rreplay.core.frames import Command
+from rreplay.core.history import Content, History, brings_element
+from rreplay.core.steps import Step, is_deadline
+from rreplay.core.writes import Write
+
+_NAMED = {"list": (b"lpush", b"rpush", b"@insert"), "zset": (b"zadd", b"zrem")}
+
+
+def type_of(content: Content) -> str:
+    if not content:
+        return ""
+    try:
+        return rdb.payload_type(content) if isinstance(content, bytes) else "list"
+    except rdb.RdbError:
+        return "unknown"  # the batch that restores it reports why
+
+
+def adopt(history: History, right: Canonical) -> Step | None:
+    """None if the key must be replayed."""
+    start, key = right.start, history.key
+    if (
+        not start
+        or history.lacking
+        or not (start.kind in (Kind.SNAPSHOT, Kind.NOTICE) or start.name == b"del")
+    ):
+        return None
+    payload = start.command[2] if start.kind is Kind.SNAPSHOT else b""
+    families = {type_of(payload), *(write.effect.family for write in right.rest)} - {""}
+    family = families.pop() if len(families) == 1 else ""
+    if family not in _NAMED or (family == "zset" and all(w.kind is not Kind.TAKE for w in history.writes)):
+        return None
+    before, ran = history.since_reset()
+    has_run = {write.order for write in ran}
+    if before and before.kind is Kind.SNAPSHOT:
+        has_run.update(write.order for write in right.rest if before.covers(write))
+    kept = [write for write in right.rest if write.order in has_run and not is_deadline(write)]
+    named = all(w.name in _NAMED[family] or (w.kind is Kind.TAKE and not brings_element(w)) for w in kept)
+    if not named or not (payload or kept):
+        return None
+
+    content = history.content
+    if content is None or not history.fingerprint or (isinstance(content, list) and content[1]):
+        return Step(probe=[b"@content", key, b"%d" % lists.WHOLE_LIST])
+    if type_of(content) not in ("", family):
+        return None
+    try:
+        mine, expected = _elements(content, family), _expected(_elements(payload, family), kept, family)
+    except rdb.RdbError:
+        return None
+    have, need = Counter(mine), Counter(expected)
+    takes = [write for write in kept if write.kind is Kind.TAKE]
+    if (payload or history.displaced) and (need - have).total() > sum(map(_taken, takes)):
+        return None
+
+    history.ran, history.conformed, history.owed = [start, *kept], None, []
+    history.astray |= any(w.kind is Kind.TAKE and w.order not in has_run for w in right.rest)
+    history.owes_census |= bool(takes) or (family == "list" and mine != expected)
+    history.in_step = history.displaced = False
+    commands: list[Command] = []
+    if extra := list((have - need).elements()):
+        commands.append([b"@drop", key, b"1", extra] if family == "list" else [b"zrem", key, *extra])
+    if not any(map(is_deadline, right.rest)) and have & need:
+        deadline = deadline_of(start.command) or NEVER
+        commands.append([b"persist", key] if deadline == NEVER else [b"pexpireat", key, b"%d" % deadline])
+    return Step(commands)
+
+
+def _elements(content: Content, family: str) -> list[bytes]:
+    if not isinstance(content, bytes):
+        return list(content[0])
+    return (
+        [] if not content else rdb.list_elements(content) if family == "list" else rdb.zset_members(content)
+    )
+
+
+def _expected(elements: list[bytes], writes: list[Write], family: str) -> list[bytes]:
+    """If nothing had been popped."""
+    if family == "list":
+        return [element for element in lists.expected([*elements], writes, False) if element is not None]
+    members = set(elements)
+    for write in writes:
+        if write.name == b"zadd":
+            members.update(write.command[3::2])
+        elif write.name == b"zrem":
+            members.difference_update(write.command[2:])
+    return list(members)
+
+
+def _taken(take: Write) -> int:
+    """At most, or none where the command does not say."""
+    if take.name in (b"@pop", b"@move"):
+        return int(take.command[3]) if take.name == b"@pop" else 1
+    name, _, *arguments = take.command[2]
+    if name.lower() in (b"lpop", b"rpop", b"lrem", b"zpopmin", b"zpopmax"):
+        return abs(int(arguments[0])) if arguments else 1
+    return 0
