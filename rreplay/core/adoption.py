@@ -70,7 +70,7 @@ def adopt(history: History, right: Canonical) -> Step | None:
     history.in_step = history.displaced = False
     commands: list[Command] = []
     if extra := list((have - need).elements()):
-        commands.append([b"@drop", key, b"1", extra] if family == "list" else [b"zrem", key, *extra])
+        commands.append([b"@drop", key, b"1", extra, b"0"] if family == "list" else [b"zrem", key, *extra])
     if not any(map(is_deadline, right.rest)) and have & need:
         deadline = deadline_of(start.command) or NEVER
         commands.append([b"persist", key] if deadline == NEVER else [b"pexpireat", key, b"%d" % deadline])

@@ -31,6 +31,14 @@ def _size(content: Content) -> int:
     return len(content) if isinstance(content, bytes) else 200 * len(content[0])
 
 
+def _has_conformed(history: History, before: Write | None) -> bool:
+    """To a new census, and with no request for the key to answer besides."""
+    census = history.conformed
+    if census is None or census is before or history.owes_census:
+        return False
+    return all(write.command[0] != b"@want" for write in history.writes)
+
+
 def _drifts(history: History, replayed: Sequence[Write]) -> list[Command]:
     """A migration may have moved a deadline that is about to be set again."""
     setters = [write.order for write in replayed if deadline_of(write.command) is not None]
@@ -151,6 +159,7 @@ class Contests:
 
     def _plan_key(self, batch: Batch, history: History, moment: Moment, now_us: int) -> None:
         db, key = history.db, history.key
+        conformed = history.conformed
         step = next_step(history, moment)
         history.content = None
         (self._waiting.add if step.waiting or history.failures else self._waiting.discard)((db, key))
@@ -158,7 +167,8 @@ class Contests:
         rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US + size * _REST_PER_KILOBYTE_US // 1024
         backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << min(history.failures, 10)) if history.failures else 0
         history.rested_us = now_us + (1 if step.probe else max(rest_us, backoff_us))
-        if step is SETTLED or step.waiting or (step.note and step.note[0] in (b"@census", b"@snap")):
+        answered = step.note and step.note[0] in (b"@census", b"@snap")
+        if step is SETTLED or step.waiting or answered or _has_conformed(history, conformed):
             self.unanswered.pop((db, key), None)
         if step is SETTLED:
             del self.unsettled[db, key]
@@ -177,8 +187,6 @@ class Contests:
     def _take(self, batch: Batch, history: History, step: Step) -> None:
         db, key = history.db, history.key
         self._in_flight[db, key] = history
-        if step.guard is not None:
-            batch.guards.add(db, [b"@guard", key, b"", b"0", step.guard])
         if step.commands:
             batch.mends.add(db, *step.commands, *_drifts(history, step.writes))
             batch.causes += [(write, db, [write.command]) for write in step.writes[-1:]]

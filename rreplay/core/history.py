@@ -105,6 +105,12 @@ class History:
             start, kept = self.since_reset()[0], {write.order for write in self.writes}
             self.ran = [*([start] if start else []), *(write for write in ran if write.order in kept)]
 
+    def forget_below(self, floor: Floor) -> None:
+        """As `trim`, for a key that is not settled."""
+        start, rest = self.since_reset()
+        self.trim(floor)
+        self.ran = [write for write in (start, *rest) if write and not write.within(floor.position)]
+
     def since_reset(self) -> tuple[Write | None, list[Write]]:
         return since_reset(self.ran)
 

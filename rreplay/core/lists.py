@@ -18,6 +18,7 @@ WHOLE_LIST = 2**40
 MARGIN = 64
 
 _ANCHOR = 16
+_SLACK = 10_000  # pushes between a probe and its mend
 _MIDDLE = None
 
 Elements = list[bytes | None]
@@ -107,7 +108,9 @@ def _drop(key: bytes, mine: Elements, extra: Counter[bytes | None]) -> tuple[lis
         before = left.copy()
         kept.append(_without(side, left))
         if dropped := list((before - left).elements()):
-            commands.append([b"@drop", key, direction, dropped])
+            commands.append(
+                [b"@drop", key, direction, dropped, b"%d" % (has_middle and 2 * len(side) + _SLACK)]
+            )
     return commands, [*kept[0], *[_MIDDLE] * has_middle, *kept[1][::-1]]
 
 
@@ -127,7 +130,9 @@ def _reorder(key: bytes, mine: Elements, expected: Elements) -> list[Command]:
     for end, old, new in sides:
         if old != new:
             same = _common_suffix(old, new)
-            commands.append([b"@reorder", key, end, b"%d" % (len(old) - same), new[: len(new) - same][::-1]])
+            commands.append(
+                [b"@reorder", key, end, old[: len(old) - same], new[: len(new) - same], b"%d" % _SLACK]
+            )
     return commands
 
 
@@ -142,6 +147,7 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
         history.depth, history.owes_census, history.astray = history.depth * 4 + MARGIN, True, True
         return Step()
     listed, mine = aligned
+    history.depth //= 2
     wanted = expected(listed, later, exact)
     if _MIDDLE in listed and _MIDDLE not in wanted:
         wanted, exact = expected(listed, later, False), False
@@ -165,4 +171,4 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
     history.astray = bool(takes and not exact)
     if keeps_extra or mine == wanted:
         return Step(commands)
-    return Step([*commands, *_reorder(key, mine, wanted)], guard=history.fingerprint)
+    return Step([*commands, *_reorder(key, mine, wanted)])

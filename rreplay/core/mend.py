@@ -5,14 +5,15 @@ Every step can itself race with a client. The stream shows that, and the rule ru
 
 from rreplay.core import copies, queues
 from rreplay.core.adoption import adopt
-from rreplay.core.canonical import Canonical, canonical, effective
+from rreplay.core.canonical import Canonical, by_order, canonical, effective
 from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.history import History, brings_element
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
-from rreplay.core.writes import Order, Write
+from rreplay.core.writes import Floor, Order, Write
 
 _CELL_KINDS = (Kind.ASSIGN, Kind.ADD)
 _EMPTY: Order = (0, "", 0)
+_LONG_HISTORY = 200
 _NOTICE_MS = 10_000
 _LAST_WORD_MS = 2000
 
@@ -24,6 +25,9 @@ def next_step(history: History, moment: Moment) -> Step:
     if history.has_notices and (note := copies.kept(history, moment)):
         return Step(note=note)
     right = canonical(history.writes)
+    if len(history.writes) > _LONG_HISTORY and _is_right_below(history, right, moment.floor):
+        history.forget_below(moment.floor)
+        right = canonical(history.writes)
     if _holds(history, right, moment):
         return WAITING
     lacking = history.lacking or history.displaced
@@ -41,6 +45,27 @@ def next_step(history: History, moment: Moment) -> Step:
         return WAITING
     history.in_step, history.failures, history.outlived = True, 0, False
     return SETTLED
+
+
+def _is_right_below(history: History, right: Canonical, floor: Floor) -> bool:
+    """A hot key may never settle. Its stable writes can go all the same, once no mend needs them."""
+    in_doubt = history.lacking or history.unsure or history.displaced or history.failures
+    if floor is history.floor or in_doubt or history.has_notices or queues.is_queue(right):
+        return False
+    position, start = floor.position, right.start
+    if any(
+        write.kind is Kind.SNAPSHOT and not write.within(position) and not write.stamp.has_seen(position)
+        for write in history.writes
+    ):
+        return False
+    ran_start, ran = history.since_reset()
+    if _identity(start) != _identity(ran_start):
+        return bool(start and not start.within(position) and start.timestamp >= history.replayable_after)
+    ran = effective(ran)
+    wanted, found = ([w for w in writes if w.within(position)] for writes in (right.rest, ran))
+    if _only_cells(right.rest + ran):
+        return wanted == sorted(found, key=by_order)
+    return wanted == found == ran[: len(found)]
 
 
 def _snapshot(history: History, right: Canonical, moment: Moment) -> Step:

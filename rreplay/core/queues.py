@@ -12,7 +12,7 @@ from rreplay.core import lists
 from rreplay.core.adoption import type_of
 from rreplay.core.canonical import Canonical
 from rreplay.core.effects import Cell, Kind
-from rreplay.core.frames import site_of
+from rreplay.core.frames import Command, site_of
 from rreplay.core.history import History, brings_element
 from rreplay.core.lanes import Lanes, Strays, trusted
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
@@ -49,7 +49,10 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
     if census and census is not history.conformed:
         history.said_astray = False
         if not moment.is_own(census):
-            return _conform(history, right, census, later, disputed, moment)
+            step = _conform(history, right, census, later, disputed, moment)
+            # At once, or a busy site's next census could come first every time.
+            answers = history.owes_census and not step.probe
+            return step._replace(note=_census(history, right)) if answers else step
         history.conformed = census
     if not (disputed or history.astray or history.owes_census or history.owed):
         history.waiting_since_us = 0
@@ -63,12 +66,16 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
     leads = (disputed and moment.is_own((takes or later)[-1])) or (history.astray and history.owed)
     if not (leads or history.owes_census or now_us - history.waiting_since_us > _PATIENCE_US):
         return WAITING
+    return Step(note=_census(history, right))
+
+
+def _census(history: History, right: Canonical) -> Command:
     is_stream = any(write.effect.family == "stream" for write in right.rest)
     incomplete = history.astray if is_stream else bool(history.owed)
     history.astray = history.owes_census = False
     history.waiting_since_us = 0
     depth = lists.reach(right.rest) + history.depth
-    return Step(note=[b"@census", history.key, b"1" if incomplete else b"", b"%d" % depth])
+    return [b"@census", history.key, b"1" if incomplete else b"", b"%d" % depth]
 
 
 def defers_to_consumer(history: History, right: Canonical, moment: Moment) -> bool:
@@ -125,6 +132,7 @@ def _conform(
         listed = len(payload[0]) if family == "list" and payload and payload[1] else lists.WHOLE_LIST
         return Step(probe=[b"@content", history.key, b"%d" % (listed + lists.reach(right.rest))])
     history.conformed, history.waiting_since_us = census, 0
+    history.trim_below(census, moment.floor)
     types = {family, type_of(content)} - {""}
     if types == {"list"}:
         step = lists.conform(history, census, lists.Ends._make(content or ([], 0, [])), later, disputed)
@@ -153,6 +161,7 @@ def _install(
     if declines:
         history.owes_census = True
         return Step()
+    history.trim_below(census, moment.floor)
     writes = [w for w in later if w.kind is Kind.PUSH or not disputed]
     history.astray, history.in_step = len(writes) < len(later), not disputed
     history.mending = len(history.ran), set()

@@ -27,7 +27,6 @@ class Step(NamedTuple):
     commands: Sequence[Command] = ()
     writes: Sequence[Write] = ()  # what those commands stand for
     note: Command | None = None  # read by the script, and added to this shard's own frame
-    guard: bytes | None = None  # the fingerprint that the key must still have
     probe: Command | None = None  # reads what the next step needs
     waiting: bool = False  # for another site
 

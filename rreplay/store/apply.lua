@@ -370,17 +370,31 @@ special['@insert'] = function(c)
   return size
 end
 
+-- LREM would search all of a long list for an element that a client has just popped.
 special['@drop'] = function(c)
-  for _, element in ipairs(c[4]) do call('lrem', c[2], c[3], element) end
+  for _, element in ipairs(c[4]) do
+    if call('lpos', c[2], element, 'rank', c[3], 'maxlen', c[5]) then call('lrem', c[2], c[3], element) end
+  end
 end
 
-special['@reorder'] = guarded(function(c)
-  local deadline = call('pexpiretime', c[2])
-  call(POP[c[3]], c[2], c[4])
-  local result = each_chunk(PUSH[c[3]], c[2], c[5], 1)
-  if deadline >= 0 then call('pexpireat', c[2], text(deadline)) end
+-- Puts some elements near an end in another order, beneath whatever clients have pushed there since.
+-- Both orders are given from the outside in.
+special['@reorder'] = function(c)
+  local key, side, old, new = c[2], c[3], c[4], c[5]
+  local above = call('lpos', key, old[1], 'rank', side == 'L' and 1 or -1, 'maxlen', c[6])
+  if not above then return refuse(key) end
+  if side == 'R' then above = call('llen', key) - 1 - above end
+  local deadline, elements = call('pexpiretime', key), call(POP[side], key, above + #old)
+  local same = true
+  for i = 1, #old do same = same and elements[above + i] == old[i] end
+  for i = 1, same and #new or 0 do elements[above + i] = new[i] end
+  local inside_out = {}
+  for i = 1, #elements do inside_out[i] = elements[#elements + 1 - i] end
+  local result = each_chunk(PUSH[side], key, inside_out, 1)
+  if deadline >= 0 then call('pexpireat', key, text(deadline)) end
+  if not same then refuse(key) end
   return result
-end)
+end
 
 -- An id that is taken or passed becomes the next one, so readers that are past it still get the entry.
 special['@xadd'] = function(c)

@@ -148,8 +148,8 @@ def jobs_outlast_repairs_and_purges(world):
         nonlocal consumer
         roll = choose.random()
         if roll < 0.3:
-            # A DEL cannot tell a job that was pushed and popped in the instant before it from an older one.
-            push(choose.choice(others) if mode == "purge" else site)
+            # Nothing shows which job was popped, if it was pushed there in the instant before a new start.
+            push(site if mode == "turns" else choose.choice(others))
         elif roll < 0.8:
             jobs = consumer.client("ZPOPMIN", "jobs")[:1] if zset else [consumer.client("LPOP", "jobs")]
             delivered.update((consumer, job) for job in jobs if job)

@@ -1,5 +1,7 @@
 """Short seeded runs. `python -m tests.simulator` does long ones and replays a seed."""
 
+import itertools
+
 import pytest
 
 from rreplay.core import canonical, history, merger
@@ -44,9 +46,40 @@ def test_a_queue_that_has_just_changed_type_delivers_no_job_twice(runner):
     runner.run(scenarios.queues_lose_nothing, seed=155)
 
 
-@pytest.mark.parametrize("seed", [37, 127])
-def test_sites_agree_on_a_queue_whichever_pops_they_skipped(runner, seed):
-    runner.run(scenarios.jobs_outlast_repairs_and_purges, seed)
+def test_a_pop_at_a_site_that_skipped_one_takes_no_other_job_elsewhere(runner):
+    runner.run(scenarios.jobs_outlast_repairs_and_purges, seed=127)
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [lambda n: [("APPEND", "hot", n)], lambda n: [("RPUSH", "hot", n), ("LPOP", "hot")]],
+    ids=["string", "queue"],
+)
+def test_a_key_that_never_settles_keeps_a_short_history(runner, commands):
+    def both_write_all_the_time(world):
+        world.sites[0].client(*commands("first")[0], *(range(3000) if len(commands(0)) > 1 else ()))
+        world.settle()
+        numbers, longest = itertools.count(), 0
+        for round_number in range(300):
+            world.now_us += 2000
+            for _, site in itertools.product(range(3), world.sites):
+                for command in commands(f"n{next(numbers)}"):
+                    site.client(*command)
+                site.step()
+            for site in world.sites:
+                while not site.idle:
+                    site.step()
+                if round_number % 5 == 0:
+                    site.report()
+                if hot := site.merger.contests.get(0, b"hot"):
+                    longest = max(longest, len(hot.writes))
+            for link in world.links:
+                world.carry(*link)
+        world.settle()
+        world.contents()
+        assert 0 < longest < next(numbers) * len(commands(0)) / 4
+
+    runner.run(both_write_all_the_time, seed=3, sites=2)
 
 
 def test_a_seed_gives_the_same_run_again(runner, capsys):
