@@ -9,14 +9,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from rreplay.agent.context import Context, wall_us
-from rreplay.agent.deadlines import not_due
+from rreplay.agent.deadlines import Deadlines
 from rreplay.agent.judge import Judge
 from rreplay.agent.resume import Start
 from rreplay.core import seals
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.capture import Capture
 from rreplay.core.frames import Frame, Position, SlotRanges
-from rreplay.core.seals import Seal, Verdict
+from rreplay.core.seals import Seal
 from rreplay.core.stretches import Stretch
 from rreplay.store.connection import CALL_TIMEOUT_S, RedisError
 from rreplay.store.shard import LEASE_S, LeaseLost, Shard
@@ -46,6 +46,7 @@ class Tail:
         self.last_seal: Seal | None = None
         self._context, self.replica, self._wake = context, start.replica, wake
         self._sealed: list[Frame] = []
+        self._deadlines = Deadlines(context.backlog, shard.dialect.vendor == "valkey")
         self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
         self._unreviewed: tuple[Stretch, bytes] | None = None  # for when a review is cut short
         self.may_ship: Callable[[], bool] = lambda: True  # false while its master may have been replaced
@@ -184,21 +185,15 @@ class Tail:
                 verdicts = self.judge.last_verdicts(stretch)
             else:
                 verdicts = await self.judge.verdicts(stretch, stretch.seal.nonce in self._heard)
-            if Verdict.UNSURE in verdicts and not stretch.recorded:
-                verdicts = self._by_deadlines(stretch, verdicts)
+            if not stretch.recorded:
+                so_far = [s for s in self.capture.stretches if s.end_offset <= stretch.end_offset]
+                verdicts = self._deadlines.review(so_far, verdicts)
             if self.review and not stretch.recorded:
                 self._unreviewed = stretch, verdicts
                 verdicts = await self.review(self, stretch, verdicts)
                 self._unreviewed = None
             stretch.verdicts = stretch.verdicts if stretch.recorded else verdicts
         self.ship()
-
-    def _by_deadlines(self, stretch: Stretch, verdicts: bytes) -> bytes:
-        deletes = list(zip(stretch.lone_deletes(), verdicts, strict=True))
-        unsure = {key for key, verdict in deletes if verdict == Verdict.UNSURE and key[0] >= 0}
-        so_far = [s for s in self.capture.stretches if s.end_offset <= stretch.end_offset]
-        by_client = not_due(so_far, self._context.backlog, unsure) if unsure else set()
-        return bytes(Verdict.DELETED if key in by_client else verdict for key, verdict in deletes)
 
     async def seal_alone(self) -> None:
         """Makes frames of what was received from a master that has been replaced or has no slot left."""

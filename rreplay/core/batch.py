@@ -13,7 +13,9 @@ from rreplay.core.effects import OWN_PREFIX, Named, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
 from rreplay.core.packed import Packed
 from rreplay.core.writes import Key, Stamp, Write
+from rreplay.rdb.older import older_stream
 
+_MOST_ARGUMENTS = 7000  # as in the apply script
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
 _NOT_RUN = frozenset({b"@want", b"@kept", b"@failed", b"@astray", b"@census", b"@fetch"})
 _NOT_WRITES = _NOT_RUN | {b"@check", b"@drift"}
@@ -91,12 +93,14 @@ def _expanded(commands: Sequence[Command], dialect: rdb.Dialect, outside: list[C
 
 def _restore(command: Command, dialect: rdb.Dialect) -> Command:
     _, key, payload, deadline = command
+    if not payload:
+        return [b"del", key]
     try:
-        return (
-            [b"@restore", key, rdb.restore_commands(key, payload, dialect), deadline, command[0]]
-            if payload
-            else [b"del", key]
-        )
+        steps = rdb.restore_commands(key, payload, dialect)
+        # A stream's entry cannot be added in parts.
+        if max(map(len, steps)) > _MOST_ARGUMENTS and (older := older_stream(payload)):
+            steps = rdb.restore_commands(key, older, dialect)
+        return [b"@restore", key, steps, deadline, command[0]]
     except rdb.RdbError as error:
         return [b"@refuse", key, error.cause.encode()]
 

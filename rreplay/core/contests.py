@@ -170,6 +170,8 @@ class Contests:
         answered = step.note and step.note[0] in (b"@census", b"@snap")
         if step is SETTLED or step.waiting or answered or _has_conformed(history, conformed):
             self.unanswered.pop((db, key), None)
+        if step.waiting and not history.waiting_since_us:  # for a snapshot, which may wait for stability
+            self.strays.pop((db, key), None)
         if step is SETTLED:
             del self.unsettled[db, key]
             self.strays.pop((db, key), None)

@@ -126,14 +126,12 @@ def _reorder(key: bytes, mine: Elements, expected: Elements) -> list[Command]:
     else:
         both = (b"L", mine, expected), (b"R", mine[::-1], expected[::-1])
         sides = [max(both, key=lambda side: _common_suffix(*side[1:]))]
-    commands = []
+    changes = []
     for end, old, new in sides:
         if old != new:
             same = _common_suffix(old, new)
-            commands.append(
-                [b"@reorder", key, end, old[: len(old) - same], new[: len(new) - same], b"%d" % _SLACK]
-            )
-    return commands
+            changes.append([end, old[: len(old) - same], new[: len(new) - same]])
+    return [[b"@reorder", key, changes, b"%d" % _SLACK]]
 
 
 def conform(history: History, census: Write, content: Ends, later: list[Write], disputed: bool) -> Step:

@@ -236,6 +236,7 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
 
 def _ask(history: History, right: Canonical, moment: Moment) -> Step:
     """Only another site has the value. If every site has heard and none has it, this copy must do."""
+    history.waiting_since_us = 0
     last = next(
         (
             w

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rreplay.core.frames import Command, Position, shard_of
+from rreplay.core.frames import Command, Position, site_of
 from rreplay.core.history import defused
 from rreplay.core.writes import Floor, Write
 
@@ -15,7 +15,8 @@ class Moment(NamedTuple):
     floor: Floor
 
     def is_own(self, write: Write) -> bool:
-        return shard_of(write.origin) == self.shard
+        """Another shard of this site wrote the key before its slot came here."""
+        return site_of(write.origin) == site_of(self.shard)
 
     def runnable(self, write: Write) -> Command:
         if write.command[0] == b"@hexpired":

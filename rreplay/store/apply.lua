@@ -377,23 +377,36 @@ special['@drop'] = function(c)
   end
 end
 
--- Puts some elements near an end in another order, beneath whatever clients have pushed there since.
--- Both orders are given from the outside in.
+-- How many elements lie between an end and this run of them, which is given from the outside in.
+local function depth_of(key, side, run, most)
+  if #run == 0 then return 0 end
+  local at = call('lpos', key, run[1], 'rank', side == 'L' and 1 or -1, 'maxlen', most)
+  if not at then return end
+  local first = side == 'L' and at or at - #run + 1
+  local found = first >= 0 and call('lrange', key, first, first + #run - 1) or {}
+  for i = 1, #run do
+    if found[side == 'L' and i or #run + 1 - i] ~= run[i] then return end
+  end
+  return side == 'L' and at or call('llen', key) - 1 - at
+end
+
+-- Replaces a run near one or both ends, beneath whatever clients have pushed there since.
 special['@reorder'] = function(c)
-  local key, side, old, new = c[2], c[3], c[4], c[5]
-  local above = call('lpos', key, old[1], 'rank', side == 'L' and 1 or -1, 'maxlen', c[6])
-  if not above then return refuse(key) end
-  if side == 'R' then above = call('llen', key) - 1 - above end
-  local deadline, elements = call('pexpiretime', key), call(POP[side], key, above + #old)
-  local same = true
-  for i = 1, #old do same = same and elements[above + i] == old[i] end
-  for i = 1, same and #new or 0 do elements[above + i] = new[i] end
-  local inside_out = {}
-  for i = 1, #elements do inside_out[i] = elements[#elements + 1 - i] end
-  local result = each_chunk(PUSH[side], key, inside_out, 1)
+  local key, depths = c[2], {}
+  for i, change in ipairs(c[3]) do
+    depths[i] = depth_of(key, change[1], change[2], c[4])
+    if not depths[i] then return refuse(key) end
+  end
+  local deadline = call('pexpiretime', key)
+  for i, change in ipairs(c[3]) do
+    local side, old, new = unpack(change)
+    local taken, inside_out = call(POP[side], key, depths[i] + #old), {}
+    for at = #new, 1, -1 do inside_out[#inside_out + 1] = new[at] end
+    for at = depths[i], 1, -1 do inside_out[#inside_out + 1] = taken[at] end
+    local result = each_chunk(PUSH[side], key, inside_out, 1)
+    if failed(result) then return result end
+  end
   if deadline >= 0 then call('pexpireat', key, text(deadline)) end
-  if not same then refuse(key) end
-  return result
 end
 
 -- An id that is taken or passed becomes the next one, so readers that are past it still get the entry.

@@ -1,6 +1,10 @@
 """A site that refuses writes, a copy that differs, and two agents on one shard."""
 
+import os
+from contextlib import suppress
+
 import pytest
+import redis
 from sites_kit import PATIENCE, conflicts, partition, run, settled
 
 from rreplay.lab import wait_until
@@ -36,6 +40,28 @@ def test_writes_wait_for_a_site_that_refuses_them_and_then_run_once(lab, new_pai
     assert b.redis.admin.get("n") == b"1"
     b.redis.admin.execute_command(*relent.split())
     assert settled(group) == {"n": "3", "list": ["x"] * 3, "key": "v"}
+
+
+def test_writes_wait_for_a_site_that_is_loading_and_then_run_once(new_pair):
+    a, b = group = new_pair()
+    run(a, WRITES)
+    a.client().mset({f"filler:{n}": os.urandom(600).hex() for n in range(2000)})
+    group.wait_equal()
+    b.redis.admin.save()
+    b.redis.kill()
+    run(a, WRITES)
+    b.redis.start("--key-load-delay", 50_000, "--loading-process-events-interval-bytes", 1024, wait=False)
+
+    def refused_the_agent():
+        with suppress(redis.ConnectionError):
+            return "errorstat_LOADING" in b.redis.client().info("errorstats")
+
+    wait_until(refused_the_agent, PATIENCE, "the agent to find Redis loading")
+    run(a, WRITES)
+    b.redis.client().config_set("key-load-delay", 0)
+    b.redis.wait_ready()
+    found = settled(group)
+    assert (found["n"], found["list"], len(found)) == ("3", ["x"] * 3, 2003)
 
 
 def test_a_site_that_is_out_of_memory_still_ships_its_deletes(new_pair):
