@@ -295,9 +295,10 @@ class Capture:
     def _parts(self, runs: list[Run]) -> tuple[list[Part], int, set[int]]:
         """With how many of their commands are unjudged, and their slots."""
         # A Cluster's peers are mostly Clusters, whose script reads msgpack.
-        if len(runs) == 1 and self.imports is None and not self.rules.splits:
+        if len(runs) == 1 and self.imports is None and not self.rules.read_only_site:
             [(db, commands)] = runs
-            if data := self._verbatim.of(len(commands)):
+            data = self._verbatim.of(len(commands))
+            if data and not (self.rules.narrows and self.rules.singled_out(db, commands)):
                 return [resp_part(db, data, len(commands), self._verbatim.names)], 0, set()
         split: dict[Targets, list[Run]] = {None: runs}
         if self.rules.splits or any(OWN_PREFIX in b"".join(map(_key, commands)) for _, commands in runs):

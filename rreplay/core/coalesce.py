@@ -168,9 +168,11 @@ def coalesce(commands: Sequence[Command], one_slot_only: bool) -> Sequence[Comma
 
 
 def repeats_much(*runs: Sequence[Command]) -> bool:
+    """Whether folding would pay, by the first commands."""
     samples = (run.sample() if isinstance(run, Packed) else run for run in runs)
     sample = [*islice(chain.from_iterable(samples), _SAMPLE)]
-    return len(set(map(_key, sample))) < 0.85 * len(sample)
+    worth = 0.85 * len(sample)
+    return len(set(map(_key, sample))) < worth and len(_folded(sample)) < worth
 
 
 def _folded(commands: Sequence[Command]) -> list[Command]:

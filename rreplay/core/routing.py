@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
+from operator import itemgetter
 
 import msgspec
 
-from rreplay.core.effects import OWN_PREFIX, READS_OTHER_KEYS, SWEEPS
+from rreplay.core.effects import OWN_PREFIX, READS_OTHER_KEYS, SWEEPS, names_of
 from rreplay.core.frames import Command, Run
 from rreplay.core.globs import matcher
 
@@ -75,6 +77,8 @@ class KeyRules:
         )
         self.tables: list[Table] = sorted({rules.table for rules in (self, *self.others.values())} - {()})
         self._routed = router(self.tables)
+        routed = (route.keys for table in self.tables for route in table)
+        self._named = matcher([f"{OWN_PREFIX.decode()}*", *self.exclude, *routed])
         self.filters = bool(
             self.include or self.exclude or self.databases is not None or self.exclude_databases
         )
@@ -121,13 +125,23 @@ class KeyRules:
         """Whether the key is sent to that site, and its own filter lets it in."""
         return self.reaches(site, db, key) and self.others.get(site, self).passes_filter(db, key)
 
+    def singled_out(self, db: int, commands: Sequence[Command]) -> set[bytes]:
+        """The keys that need a closer look. Writes to the others go to every site as they are."""
+        keys = list(map(itemgetter(1), commands))
+        if not self.has_database(db) or not READS_OTHER_KEYS.isdisjoint(names_of(commands)):
+            return set(keys)
+        return {*filter(self._named, keys), *filterfalse(self._included, keys if self.include else ())}
+
     def split(self, runs: list[Run]) -> dict[Targets, list[Run]]:
         """The commands that leave this site, by their targets."""
         # Every site comes first, so that a flush comes before routed writes.
         parts: dict[Targets, list[tuple[int, list[Command]]]] = {None: []}
         for db, commands in runs:
+            singled_out = self.singled_out(db, commands)
             for command in commands:
-                targets, command = self.route(db, command)
+                targets = None
+                if command[1] in singled_out or self.read_only_site:
+                    targets, command = self.route(db, command)
                 if command[0] in SWEEPS:
                     # The receiver needs the rules to know which keys this site would have sent.
                     command = [*command, self.pack()]

@@ -138,10 +138,12 @@ class Selector:
         """Where two sites' rules differ, the narrower applies."""
         return self.rules.reaches(self.opener.site, db, key)
 
-    def _accepted(self, db: int, commands: Sequence[Command]) -> list[Command]:
+    def _accepted(self, db: int, commands: Sequence[Command]) -> Sequence[Command]:
+        if not (singled_out := self.rules.singled_out(db, commands)):
+            return commands
         kept = []
         for command in commands:
-            if command[1].startswith(OWN_PREFIX):
+            if command[1] not in singled_out or command[1].startswith(OWN_PREFIX):
                 kept.append(command)
             elif self._takes(db, command[1]):
                 sources = command[2] if command[0] in READS_OTHER_KEYS else ()

@@ -21,7 +21,7 @@ from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.slots import shared_slots
 from rreplay.core.writes import Floor, Stamp, Write
 
-_GENERATION_KEYS = 25_000
+_GENERATION_KEYS = 75_000
 _MEMORY_KEYS = 300_000
 _KEYLESS = frozenset({b"@function", b"@run"})
 _ANY = b""
