@@ -65,8 +65,9 @@ class Listener:
 
     def unclaimed(self) -> Events | None:
         """The events that no batch has taken, for a master that runs no more batches."""
-        marked = [events for events in self._marked.values() if events]
-        return sum(marked, self._events) if self._complete and self.enabled else None
+        marked = [events for events in self._marked.values() if events is not None]
+        heard_all = self._complete and self.enabled and len(marked) == len(self._marked)
+        return sum(marked, self._events) if heard_all else None
 
     async def until(self, nonce: bytes) -> Events | None:
         """The events between the end of the batch before and the end of this one, if none was missed."""

@@ -66,6 +66,9 @@ def test_the_listener_outlives_a_look_alike_event_and_gives_up_when_dropped(lab)
             assert server.admin.publish(channel, "key") == 1
         server.admin.spublish("own", "second")
         assert await listener.until(b"second") == {}
+        assert listener.unclaimed() is None  # what came before the first mark was not heard
+        assert await listener.until(b"first") is None
+        assert listener.unclaimed() == {}
         server.admin.client_kill_filter(_type="pubsub")
         assert await listener.until(b"never sent") is None
 
