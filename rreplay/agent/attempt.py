@@ -10,24 +10,29 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing, closing
+from contextlib import AsyncExitStack, closing
 
 from rreplay.agent import diagnosis
 from rreplay.agent.bulk_snapshots import ship
+from rreplay.agent.changes import Changes
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.copying import Copy, touched
 from rreplay.agent.diagnosis import GAP, JOIN, NEW, REFILL, RESUME
 from rreplay.agent.images import POLL_S, Images
+from rreplay.agent.list_merge import ListMerge, Refill
 from rreplay.agent.source import Progress, Source
 from rreplay.agent.term import Term
-from rreplay.backlog.index import OVERWROTE, RENEWED, KeyIndex
+from rreplay.backlog.index import KeyIndex
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY
 from rreplay.core.frames import Position, shard_of, site_of
+from rreplay.core.holdings import furthest
+from rreplay.core.writes import Key
 from rreplay.link.calls import CallError
 from rreplay.repair import standing
 from rreplay.repair.install import function_command
+from rreplay.repair.large import LargeKeys
 from rreplay.repair.pace import Pace
 from rreplay.repair.scope import Scope
 from rreplay.repair.verdicts import Terms
@@ -45,14 +50,21 @@ log = logging.getLogger(__name__)
 
 
 def gaps(context: Context, term: Term) -> Position:
-    """Of each origin whose next frame has left the ring, the last one that has."""
+    """Of each origin whose next frames only a sync can replace, the last such frame."""
     gone = {origin: context.backlog.first(origin) - 1 for origin in context.backlog.origins()}
+    gone = furthest([gone, term.merger.pulls])
     return {origin: seq for origin, seq in gone.items() if seq > term.merger.applied.get(origin, 0)}
 
 
 class Attempt:
     def __init__(
-        self, context: Context, term: Term, images: Images, index: KeyIndex, progress: Progress
+        self,
+        context: Context,
+        term: Term,
+        images: Images,
+        index: KeyIndex,
+        progress: Progress,
+        refill: Refill,
     ) -> None:
         self.kind = term.tail.facts[diagnosis.RECOVERY]
         self.stack = AsyncExitStack()
@@ -60,6 +72,8 @@ class Attempt:
         self.to_fetch, self.inferred_deletes = self._table(), self._table()
         self.awaits_confirmation = False
         self._progress, self._pace, self._flushes = progress, Pace(), term.flushes
+        self._large, self._refill = LargeKeys(self._table()), refill
+        self._to_pull: list[Key] = []
         self._now_ms = wall_us() // 1000
         self._start: Position = {}
         self._libraries: set[bytes] = set()  # their source
@@ -75,19 +89,25 @@ class Attempt:
         await term.submit()
         self._start = dict(term.merger.applied)
         progress.step, progress.donors = "waiting for images", sorted({r.site for r, _ in plan.donors})
-        copies = [Copy(self._context, term, s, self._table, progress) for s in await self._open(plan)]
+        copies = [
+            Copy(self._context, term, s, self._table, progress, self._large) for s in await self._open(plan)
+        ]
         progress.total_bytes = sum(copy.source.header.size for copy in copies)
         progress.step, progress.started = "comparing", time.monotonic()
         await self._list_own_keys(copies)
         intact = self.kind == RESUME and await self._is_intact(copies)
         if intact and all(self._index.in_rings(self._start, c.source.header.reach) for c in copies):
+            changes = [Changes(term, copy, self._table) for copy in copies]
             await self._jump(self._start)
-            for copy in copies:
-                await self._find_changes(copy)
+            for copy, found in zip(copies, changes, strict=True):
+                await self._find_changes(copy, found)
         else:
             progress.step = "copying"
+            self._refill.copying_begins(term)
+            copied_before = json.loads(term.tail.facts.get(diagnosis.COPIED_FROM, "{}"))
             for copy in copies:
                 await self._prepare(copy, intact)
+                await self._hear_writes_since_first_attempt(copy, copied_before)
                 await copy.run(self._now_ms)
                 if self.kind in (REFILL, NEW) and copy.has_strays():
                     # An old backup may hold keys that were deleted at any time since.
@@ -108,6 +128,11 @@ class Attempt:
         elif self.kind == GAP:
             log.error("no site has applied the frames that shard %s lacks; going on without them", own)
             await self._jump(self._term.merger.applied | gaps(self._context, self._term))
+
+    @property
+    def _merges_lists(self) -> bool:
+        """An eviction here is in no frame, and a census would spread it."""
+        return self.kind in (NEW, REFILL) and self._term.merger.server.eviction == "noeviction"
 
     def _hears_us(self, site: str, origin_site: str | None = None) -> bool:
         mesh, sender = self._context.mesh, origin_site or self._context.config.site
@@ -137,7 +162,15 @@ class Attempt:
             scope = Scope(slots, context.rules, (context.config.site, report.site), earlier)
             after = {o: seq for o, seq in wanted.items() if self._hears_us(report.site, site_of(o))}
             purpose = f"sync {self._term.master.shard}"
-            source = await Source.open(context.mesh, report, scope, after=after, purpose=purpose, copies=True)
+            source = await Source.open(
+                context.mesh,
+                report,
+                scope,
+                after=after,
+                purpose=purpose,
+                copies=True,
+                merges_lists=self._merges_lists,
+            )
             self.stack.push_async_callback(source.close)
             sources.append(source)
         reached = _furthest(sources)
@@ -156,11 +189,15 @@ class Attempt:
         self._may_have_evicted = term.merger.server.eviction != "noeviction" and not counted_none
         if sum(self._key_counts.values()) <= 1 and not functions:  # the agent's own
             return
-        with closing(await self._images.take(term)) as image:
-            for copy in copies:
-                for db, rows in image.fingerprints(copy.source.scope, self._now_ms, self._libraries):
-                    copy.here.add([(db, key, value, 0) for key, value in rows])
-                    await self._pace.rest()
+        image = self._large.image = self.stack.enter_context(closing(await self._images.take(term)))
+        for copy in copies:
+            for db, rows in image.fingerprints(
+                copy.source.scope, self._now_ms, self._libraries, note=self._large.note
+            ):
+                copy.here.add([(db, key, value, 0) for key, value in rows])
+                await self._pace.rest()
+        if not self._large.huge:
+            image.close()
 
     async def _is_intact(self, copies: list[Copy]) -> bool:
         """Whether Redis still has every write of this shard's frames. If so, they count as applied."""
@@ -208,8 +245,10 @@ class Attempt:
         known = True
         if kind in (GAP, RESUME) or (kind == JOIN and any(site_of(o) != site_of(origin) for o in start)):
             known = await source.written_since(start, copy.theirs)
-        if kind == JOIN:
-            await self._hear_writes_since_first_attempt(copy)
+        if self._merges_lists and heard and (since := self._refill.since) <= position.get(origin, 0):
+            copy.lists = ListMerge(self._term, source, since, self._refill.taken(self._context.backlog))
+        else:
+            self.to_fetch.add([(db, key, 0, 0) for db, key in source.header.disputed])
         backlog = self._context.backlog
         lost = any(
             backlog.first(o) > position.get(o, 0) + 1 for o, seq in start.items() if seq > position.get(o, 0)
@@ -220,14 +259,18 @@ class Attempt:
         )
         copy.reason = _REASONS.get(kind, "recovery")
 
-    async def _hear_writes_since_first_attempt(self, copy: Copy) -> None:
+    async def _hear_writes_since_first_attempt(self, copy: Copy, earlier: dict[str, Position]) -> None:
         """Else a key that was copied then, and deleted at the donor since, would pass for this site's own."""
         facts, source = self._term.tail.facts, copy.source
-        earlier, donor = json.loads(facts.get(diagnosis.COPIED_FROM, "{}")), shard_of(source.report.origin)
-        if donor in earlier:
-            await source.written_since(earlier[donor], copy.theirs)
-        else:
-            facts[diagnosis.COPIED_FROM] = json.dumps(earlier | {donor: source.header.position})
+        donor, positions = shard_of(source.report.origin), earlier.values()
+        if self.kind == JOIN and earlier:
+            # What came from another donor is as old as the oldest of its images.
+            oldest = {o: min(position.get(o, 0) for position in positions) for o in source.header.reach}
+            same_site = all(site_of(other) == source.report.site for other in earlier)
+            await source.written_since(earlier.get(donor, oldest) if same_site else oldest, copy.theirs)
+        if self.kind in (JOIN, NEW):
+            noted = json.loads(facts.get(diagnosis.COPIED_FROM, "{}"))
+            facts[diagnosis.COPIED_FROM] = json.dumps({donor: source.header.position} | noted)
 
     async def _jump(self, position: Position, before: Callable[[], None] = lambda: None) -> None:
         term, origin = self._term, self._term.tail.origin
@@ -272,9 +315,13 @@ class Attempt:
     async def _sort_own_writes(self, copy: Copy) -> None:
         """The merge rule never saw these beside the donor's writes, so one site's copy settles them."""
         heard = self._hears_us(copy.source.report.site)
+        settled: set[Key] = set()
+        if copy.lists:
+            settled, wrong = await copy.lists.finish(copy.mine, [copy.raced, self.to_fetch])
+            self.to_fetch.add([(db, key, 0, 0) for db, key in wrong])
         for db, keys in copy.mine.pages():
             shipped, raced = copy.to_ship.find(db, keys), copy.raced.find(db, keys)
-            keys = [key for key in keys if key != NO_KEY and key not in shipped]
+            keys = [key for key in keys if key != NO_KEY and key not in shipped and (db, key) not in settled]
             if self.kind == GAP:
                 theirs = touched(copy.theirs, db, keys)
                 keys = [key for key in keys if theirs(key) or key in raced]
@@ -284,44 +331,14 @@ class Attempt:
             self.to_fetch.add([(db, key, 0, 0) for key in keys if heard])
             await self._pace.rest()
 
-    async def _find_changes(self, copy: Copy) -> None:
-        source, origin = copy.source, self._term.tail.origin
-        reach = {o: seq for o, seq in source.header.reach.items() if o != origin}
-        await self._fill(copy.theirs, source.scope, self._start, reach)
-        copy.own_seq = source.header.position.get(origin, 0)
-        async with aclosing(source.fingerprints(self._now_ms)) as pages:
-            async for db, rows in pages:
-                copy.hear_own_writes()
-                keys = [key for key, _ in rows]
-                here, mine, theirs = (
-                    copy.here.find(db, keys),
-                    touched(copy.mine, db, keys),
-                    touched(copy.theirs, db, keys),
-                )
-                copy.here.remove(db, here)
-                changed, renewed, deleted = [], [], []
-                for key, value in rows:
-                    touch = theirs(key)
-                    if touch and touch[1] & OVERWROTE:
-                        continue  # no snapshot from before that write would count
-                    if key in here and touch and touch[1] & RENEWED:
-                        renewed.append(key)
-                    elif key in here:
-                        # Equal copies may come from different writes, as when each site added 1.
-                        changed += [key] if touch or mine(key) or here[key][0] != value else []
-                    elif touch and (self._may_have_evicted or touch[1] & RENEWED):
-                        self.to_fetch.add([(db, key, 0, 0)])
-                    elif touch or mine(key):
-                        changed.append(key)
-                    else:
-                        deleted.append(key)
-                copy.to_ship.add([(db, key, 0, 0) for key in changed])
-                copy.renewed.add([(db, key, 0, 0) for key in renewed])
-                copy.missing.add([(db, key, 0, 0) for key in deleted])
-        for db, keys in copy.here.pages():
-            overwritten = {key for key, touch in copy.theirs.find(db, keys).items() if touch[1] & OVERWROTE}
-            copy.to_ship.add([(db, key, 0, 0) for key in keys if key not in overwritten])
-            await self._pace.rest()
+    async def _find_changes(self, copy: Copy, changes: Changes) -> None:
+        header, origin = copy.source.header, self._term.tail.origin
+        reach = {o: seq for o, seq in header.reach.items() if o != origin}
+        await self._fill(copy.theirs, copy.source.scope, self._start, reach)
+        copy.own_seq, copy.reason = header.position.get(origin, 0), "recovery"
+        self._context.clock.observe(header.timestamp_us, wall_us())
+        await changes.find(self._now_ms, self._may_have_evicted, self.to_fetch)
+        await changes.settle_overwritten()
 
     async def _infer_deletes(self, missing: KeyTable) -> None:
         """An eviction, a flush that does not replicate and a refused write leave keys missing too."""
@@ -337,8 +354,12 @@ class Attempt:
 
     async def _ship_all(self, copies: list[Copy]) -> None:
         for copy in copies:
-            await ship(self._context, self._term, copy.renewed, self._progress, if_present=True)
+            await ship(self._context, self._term, copy.renewed, self._progress, self._large, if_present=True)
             await self._infer_deletes(copy.missing)
+            for db, key in self._large.huge:
+                if copy.to_ship.find(db, [key]):
+                    copy.to_ship.remove(db, [key])
+                    self._to_pull.append((db, key))
         deletes = len(self.inferred_deletes)
         self.awaits_confirmation = deletes > max(
             MASS_DELETE_KEYS, MASS_DELETE_SHARE * (sum(self._key_counts.values()) + deletes)
@@ -347,7 +368,7 @@ class Attempt:
             *(copy.to_ship for copy in copies),
             *([] if self.awaits_confirmation else [self.inferred_deletes]),
         ]:
-            await ship(self._context, self._term, table, self._progress)
+            await ship(self._context, self._term, table, self._progress, self._large)
         known = set[bytes]().union(*(copy.libraries for copy in copies))
         if self.kind == JOIN and (
             own := [c for c in map(function_command, self._libraries) if c[1] not in known]
@@ -355,6 +376,19 @@ class Attempt:
             batch = Batch()
             batch.notes.extend_run(0, own)
             await self._term.submit(lambda: batch)
+
+    async def offer_huge_keys(self) -> None:
+        """The other sites copy them from an image. This comes last, since they need this shard as a donor."""
+
+        def build() -> Batch:
+            batch = Batch()
+            for db, key in self._to_pull if self._term.flushes == self._flushes else ():
+                batch.notes.add(db, [b"@pull", key])
+            return batch
+
+        if self._to_pull:
+            await self._term.submit(build)
+            self._progress.keys_shipped += len(self._to_pull)
 
 
 def _is_sibling(origin: str, source: Source) -> bool:
@@ -366,9 +400,9 @@ def _is_sibling(origin: str, source: Source) -> bool:
 def _furthest(sources: list[Source], reach: bool = False) -> Position:
     """A shard's own image says how far its frames are covered; its siblings' images hold none of them."""
     shards = {shard_of(source.report.origin) for source in sources}
-    furthest: Position = {}
+    found: Position = {}
     for source in sources:
         for origin, seq in (source.header.reach if reach else source.header.position).items():
             if not (_is_sibling(origin, source) and shard_of(origin) in shards):
-                furthest[origin] = max(seq, furthest.get(origin, 0))
-    return furthest
+                found[origin] = max(seq, found.get(origin, 0))
+    return found

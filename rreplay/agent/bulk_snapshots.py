@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from functools import partial
 
 from rreplay.agent.context import Context
@@ -14,6 +15,7 @@ from rreplay.core.effects import NO_KEY
 from rreplay.core.frames import site_of
 from rreplay.link.calls import CallError
 from rreplay.repair import standing
+from rreplay.repair.large import LargeKeys
 from rreplay.repair.pace import RateLimit
 
 _FRAMES_AHEAD = 8  # of the other sites
@@ -21,7 +23,12 @@ _MOST_FETCHES = 5000
 
 
 async def ship(
-    context: Context, term: Term, table: KeyTable, progress: Progress, if_present: bool = False
+    context: Context,
+    term: Term,
+    table: KeyTable,
+    progress: Progress,
+    large: LargeKeys | None = None,
+    if_present: bool = False,
 ) -> None:
     """No faster than the reachable sites apply it, or it would push itself out of the ring."""
     mesh, origin, flushes, limit = context.mesh, term.tail.origin, term.flushes, RateLimit()
@@ -40,7 +47,11 @@ async def ship(
     def written() -> int:
         return context.backlog.offset_after(origin, context.backlog.last(origin))
 
-    for db, keys in table.pages():
+    def batches() -> Iterator[tuple[int, list[bytes]]]:
+        for db, keys in table.pages():
+            yield from ((db, some) for some in (large.batches(db, keys) if large else [keys]))
+
+    for db, keys in batches():
         if term.flushes != flushes:
             raise CallError("Redis was flushed again")
         before = written()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from operator import itemgetter
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rreplay import rdb
 from rreplay.agent.context import Context, wall_us
+from rreplay.agent.list_merge import Entry, ListMerge
 from rreplay.agent.source import Progress, Source
 from rreplay.agent.term import Term
 from rreplay.backlog.conflicts import VERSION, Record, Side
@@ -20,6 +21,7 @@ from rreplay.core.effects import NO_KEY
 from rreplay.core.frames import Command
 from rreplay.repair import install
 from rreplay.repair.image import fingerprint, fingerprints
+from rreplay.repair.large import LargeKeys
 from rreplay.repair.losers import Losers, read_values
 from rreplay.repair.verdicts import Action, Terms, Touch, decide
 
@@ -53,7 +55,13 @@ class Copy:
     """The caller fills `here`, `mine` and `theirs`, and afterwards acts on the other tables."""
 
     def __init__(
-        self, context: Context, term: Term, source: Source, table: Callable[[], KeyTable], progress: Progress
+        self,
+        context: Context,
+        term: Term,
+        source: Source,
+        table: Callable[[], KeyTable],
+        progress: Progress,
+        large: LargeKeys,
     ) -> None:
         self.source, self.terms, self.reason = source, Terms(False, False), ""
         self.here = table()  # with fingerprints; a key leaves once the image has named it
@@ -61,6 +69,8 @@ class Copy:
         self.to_ship, self.raced, self.missing = table(), table(), table()
         self.renewed = table()  # to ship unless they have expired here, since the donor moved their deadline
         self.libraries: set[bytes] = set()
+        self.large = large
+        self.lists: ListMerge | None = None
         self.own_seq = 0  # how far this shard's own frames are in `mine`
         self._context, self._term, self._progress = context, term, progress
         self._losers = Losers(context.config.data_dir)
@@ -90,8 +100,10 @@ class Copy:
         """The keys that the image lacks."""
         async with self._writing():
             for db, keys in self.here.pages():
-                since = self.hear_own_writes()
-                taken = await self._settle(db, dict.fromkeys(keys), lambda _: None)
+                merged = await self._merge_lists(db, [(key, b"", None) for key in keys], 0)
+                since, rest = self.hear_own_writes(), [key for key in keys if key not in merged]
+                self._replacing(db, rest)
+                taken = await self._settle(db, dict.fromkeys(rest), lambda _: None)
                 await self._write(db, taken, since, partial(_deletes, db, taken))
 
     def hear_own_writes(self) -> int:
@@ -122,14 +134,40 @@ class Copy:
                 )
         site, donor = self._context.config.site, self.source.report.site
         if yielded := by_action[Action.YIELD]:
-            self._losers.keep(self.reason, await read_values(self._term.master.node, db, yielded))
-            record_loss(self._context, self.reason, db, yielded, site, donor)
+            await self.keep_losers(db, yielded)
         if overruled := by_action[Action.OVERRULE]:
             self._losers.keep(self.reason, [(db, key, *lost) for key in overruled if (lost := payload(key))])
             record_loss(self._context, self.reason, db, overruled, donor, site)
         self.to_ship.add([(db, key, 0, 0) for key in by_action[Action.SHIP]])
         self.missing.add([(db, key, 0, 0) for key in by_action[Action.FORGET]])
         return {key for action in _TAKEN for key in by_action[action]}
+
+    async def keep_losers(self, db: int, keys: list[bytes]) -> None:
+        """A huge one is read from this shard's image. Later writes to it are in frames."""
+        large, keep_huge = self.large, self._losers.keep_huge
+        for some in large.batches(db, [key for key in keys if not large.is_huge(db, key)]):
+            self._losers.keep(self.reason, await read_values(self._term.master.node, db, some))
+        for key in keys:
+            if large.image and (huge := large.huge.get((db, key))):
+                payload = large.image.payload(huge[0])
+                await asyncio.to_thread(keep_huge, self.reason, db, key, huge[1] or -1, *payload)
+        if keys:
+            record_loss(
+                self._context, self.reason, db, keys, self._context.config.site, self.source.report.site
+            )
+
+    async def _merge_lists(self, db: int, entries: list[Entry], version: int) -> set[bytes]:
+        if not self.lists:
+            return set()
+        self.hear_own_writes()
+        merged = await self.lists.merge(db, entries, version, self.mine, self.large.is_huge)
+        self.here.remove(db, merged)
+        self._progress.keys_copied += len(merged)
+        return merged
+
+    def _replacing(self, db: int, keys: Iterable[bytes]) -> None:
+        if self.lists:
+            self.lists.replaced(db, keys)
 
     @asynccontextmanager
     async def _writing(self) -> AsyncIterator[None]:
@@ -176,8 +214,10 @@ class Copy:
             in_flight.landed()
 
     async def _copy_keys(self, keys: rdb.Keys) -> None:
+        keys = install.without(keys, await self._merge_lists(keys.db, keys.bodies, keys.rdb_version))
         since, shard = self.hear_own_writes(), self._term.tail.shard
         taken = names = {*map(_key, keys.strings), *map(_key, keys.bodies)}
+        self._replacing(keys.db, names)
         if self.terms.crosses_gap or self.terms.intact or self.here or self.mine:
             there: dict[bytes, int | None] = dict.fromkeys(names, 0)
             there.update(fingerprints(keys) if self.here else ())
@@ -185,7 +225,12 @@ class Copy:
             keys = install.without(keys, names - taken)
 
         def build(spared: set[bytes]) -> Batch:
-            return install.key_batch(install.without(keys, spared), shard.dialect, shard.is_cluster)
+            batch = install.key_batch(install.without(keys, spared), shard.dialect, shard.is_cluster)
+            # Overwriting would free a huge value in the foreground.
+            for db, key in self.large.huge:
+                if db == keys.db and key in taken and key not in spared:
+                    batch.mends.add(db, [b"unlink", key])
+            return batch
 
         await self._write(keys.db, taken, since, build)
 
@@ -212,6 +257,7 @@ class Copy:
         if self._digest and piece.last:
             value = fingerprint(db, key, self._digest.digest(), piece.deadline_ms)
             since = self.hear_own_writes()
+            self._replacing(db, [key])
             mine, theirs = touched(self.mine, db, [key]), touched(self.theirs, db, [key])
             lost = None
             if decide(self.terms, True, True, mine(key), theirs(key)) is Action.OVERRULE:

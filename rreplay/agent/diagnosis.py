@@ -1,17 +1,18 @@
 """What a new term must recover from. The answer is stored with its first seal, so a crash cannot lose it."""
 
 from rreplay.agent.resume import Start
+from rreplay.core import partial
 from rreplay.core.frames import site_of
 from rreplay.core.seals import Seal
 
-RECOVERY = "recovery"  # the fact that says what is unfinished; one of the following
+RECOVERY = partial.RECOVERY_FACT  # the fact that says what is unfinished; one of the following
 NEW = "new"  # it has met no other site, and was empty
 JOIN = "join"  # it holds data that no frame tells of
 REFILL = "refill"  # it lost its data
 RESUME = "resume"  # its data is as of some seal, with unknown writes on top
-GAP = "gap"  # it lacks frames that no ring holds
+GAP = partial.GAP  # it lacks frames that no ring holds
 BROKE_AT = "broke_at"  # with RESUME: the timestamp of that seal, or 0 if writes may be missing too
-COPIED_FROM = "copied_from"  # with JOIN: as JSON, the position of the first image of each donor shard
+COPIED_FROM = "copied_from"  # with JOIN and NEW: as JSON, the position of the first image of each donor shard
 
 
 def diagnose(start: Start, in_redis: Seal | None, facts: dict[str, str]) -> dict[str, str]:

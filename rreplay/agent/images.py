@@ -27,6 +27,7 @@ from rreplay.link.calls import CallError
 from rreplay.rdb import Keys, RdbError
 from rreplay.repair.image import Content, Image
 from rreplay.repair.merkle import Tree
+from rreplay.repair.own_lists import is_only_astray
 from rreplay.repair.pace import Pace, RateLimit
 from rreplay.repair.scope import Listed, Scope
 from rreplay.repair.standing import COPYING, JOINING, MEMBERS, MERGING
@@ -39,6 +40,8 @@ _CATCH_UP_S = 10.0
 _KEPT_S = 600.0  # for a reader whose link broke
 _MARKS = 64  # batches that may run between the fork and the news of it
 _REPLY_BYTES = 192 * 1024
+_MOST_DISPUTED = 200
+_QUEUEING = (b"lpush", b"rpush", b"@pop")
 _REPEATABLE = (Kind.OVERWRITE, Kind.ASSIGN, Kind.SIGNAL, Kind.SNAPSHOT)
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -67,12 +70,14 @@ class Header(msgspec.Struct):
     position: Position  # the image has all of these frames
     reach: Position  # and nothing of any frame after these
     unsettled: list[Key]  # the merge rule had yet to mend them
+    disputed: list[Key] = []  # lists that lack nothing, but may be out of order or hold what was popped
 
 
 class _Mark(NamedTuple):
     offset: int
     applied: Position
     unsettled: list[Key]
+    astray: set[Key]  # of those, the lists that lack nothing
 
 
 @dataclass
@@ -190,21 +195,25 @@ class Images:
                     await asyncio.sleep(POLL_S)
         try:
             async with self._forking:
-                image, header = await self._take_placed(term, request["copies"], slots)
+                image, header = await self._take_placed(term, request, slots)
         except (OSError, RedisError) as error:
             raise CallError(f"site {self._context.config.site} cannot take an image: {error!r}") from None
         self._held[header.id] = Held(image, reader)
         yield header
 
-    async def _take_placed(self, term: Term, copies: bool, slots: SlotRanges) -> tuple[Image, Header]:
+    async def _take_placed(self, term: Term, request: Any, slots: SlotRanges) -> tuple[Image, Header]:
         capture, context, flushes, phase = term.tail.capture, self._context, term.flushes, term.phase
         marks: deque[_Mark] = deque(maxlen=_MARKS)
         forks: list[int] = []
+        merges = request.get("merges_lists", False)
 
         def mark() -> None:
             end = capture.stretches[-1].end_offset if capture.stretches else capture.checkpoint.offset
             if not forks or end <= forks[0]:
-                marks.append(_Mark(end, dict(term.merger.applied), list(term.merger.contests.unsettled)))
+                unsettled = term.merger.contests.unsettled
+                some = islice(unsettled.items(), _MOST_DISPUTED if merges else 0)
+                astray = {key for key, history in some if is_only_astray(history)}
+                marks.append(_Mark(end, dict(term.merger.applied), list(unsettled), astray))
 
         with ExitStack() as undo:
             term.after_batch.append(mark)
@@ -218,20 +227,30 @@ class Images:
             if not before or flushes != term.flushes or (phase in MEMBERS) != (term.phase in MEMBERS):
                 raise ConnectionError("the shard changed while its image was taken")
             position, reach, partly = self._place(term, before[-1].applied, image.offset)
-            if copies:
-                await term.snapshot([*partly, *before[-1].unsettled])
+            _, _, unsettled, astray = before[-1]
+            wrong = {key for key in unsettled if key not in astray}
+            wrong.update(key for key, is_list in partly.items() if not (is_list and merges))
+            if request["copies"]:
+                await term.snapshot(wrong)
             info = await term.tail.shard.connection.info("keyspace", "memory")
             undo.pop_all()
         term.after_batch.remove(mark)
         keys = sum(key_counts(info).values())
         now_us, name = context.clock.now(wall_us()), secrets.token_hex(8)
+        unsettled = list(wrong) if merges else unsettled
+        disputed = list((astray | partly.keys()) - wrong)
         return image, Header(
-            name, image.size, keys, Memory.of(info), now_us, position, reach, before[-1].unsettled
+            name, image.size, keys, Memory.of(info), now_us, position, reach, unsettled, disputed
         )
 
-    def _place(self, term: Term, applied: Position, offset: int) -> tuple[Position, Position, set[Key]]:
-        """The fork may fall inside a frame. A reader runs that one whole, which spoils the keys returned."""
-        origin, position, reach, partly = term.tail.origin, dict(applied), dict(applied), set()
+    def _place(
+        self, term: Term, applied: Position, offset: int
+    ) -> tuple[Position, Position, dict[Key, bool]]:
+        """The fork may fall inside a frame. A reader runs that one whole, which spoils the keys returned.
+
+        Each comes with whether the frame only pushed to it and popped from it.
+        """
+        origin, position, reach, partly = term.tail.origin, dict(applied), dict(applied), dict[Key, bool]()
         for seq in range(applied.get(origin, 0) + 1, term.merger.applied.get(origin, 0) + 1):
             frame = term.merger.window.frame(origin, seq)
             if frame is None:
@@ -243,8 +262,10 @@ class Images:
                 position[origin] = seq
                 continue
             for db, commands in (run for part in frame.parts for run in unpack_part(part)):
-                partly |= {(db, c[1]) for c in commands if EFFECTS[c[0]].kind not in _REPEATABLE}
-        return position, reach, {key for key in partly if key[1] != NO_KEY}
+                for name, key, *_ in commands:
+                    if key != NO_KEY and EFFECTS[name].kind not in _REPEATABLE:
+                        partly[db, key] = partly.get((db, key), True) and name.lower() in _QUEUEING
+        return position, reach, partly
 
     def _refusal(self, site: str) -> str | None:
         context = self._context

@@ -4,8 +4,10 @@ import asyncio
 import logging
 import random
 import sqlite3
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from rreplay.agent.context import Context
 from rreplay.agent.diagnosis import BROKE_AT, COPIED_FROM, GAP, JOIN, NEW, RECOVERY, REFILL, RESUME
 from rreplay.agent.feature import Feature
 from rreplay.agent.images import Images
+from rreplay.agent.list_merge import Refill
 from rreplay.agent.preview import preview
 from rreplay.agent.source import Progress
 from rreplay.agent.term import Term
@@ -37,6 +40,7 @@ _WINNER = "first_contact_winner"
 _TICK_S = 0.5
 _LONGEST_RETRY_S = 60.0
 _FEW_FRAMES = 1000  # these are sooner replayed than an image is taken
+_NAMED_DELETES = 1000
 _WAITING = {
     NEW: standing.EMPTY,
     JOIN: standing.WAITING,
@@ -50,7 +54,7 @@ _CAUSES = {
     JOIN: "it holds data that the other sites have not seen",
     REFILL: "Redis lost its data",
     RESUME: "Redis's stream does not go on from the last seal",
-    GAP: "frames that it lacks have left the rings",
+    GAP: "frames that it lacks have left the rings, or name a key that is too large for them",
 }
 
 log = logging.getLogger(__name__)
@@ -63,10 +67,12 @@ class Recovery(Feature):
         self.images = Images(context, terms, self.index)
         self._verification = Verification(context, self.images, self.index)
         self.commands = {"sync.deletes": self._settle_deletes, "sync.preview": self._preview}
+        self.commands["sync.held"] = self._list_deletes
         self.commands |= self._verification.commands
         self._progress: dict[str, Progress] = {}
         self._obstacles: dict[str, str] = {}
         self._held_deletes: dict[str, int] = {}
+        self._refills: defaultdict[str, Refill] = defaultdict(Refill)
         self._syncs = Counter(
             "rreplay_full_syncs", "Full syncs finished", ["cause"], registry=context.registry
         )
@@ -136,6 +142,7 @@ class Recovery(Feature):
         term.merger.holds = lambda origin: self._holds(term, origin)
         term.synced = facts.get(RECOVERY) not in (NEW, JOIN, REFILL)
         self._announce(term)
+        self._refills[shard].begin(term)
         if (path := self._deletes_path(shard)).exists():
             with closing(KeyTable.load(path)) as table:
                 self._held_deletes[shard] = len(table)
@@ -155,6 +162,7 @@ class Recovery(Feature):
                     await term.alarm.wait()
                     await asyncio.sleep(0 if RECOVERY in facts else _TICK_S / 5)
         finally:
+            self._refills[shard].forget_if_flushed(term)
             for by_shard in (self._progress, self._obstacles, self._held_deletes):
                 by_shard.pop(shard, None)
 
@@ -239,6 +247,7 @@ class Recovery(Feature):
         facts, shard, retry_s = term.tail.facts, term.master.shard, _TICK_S
         while RECOVERY in facts:
             term.alarm.clear()
+            await self._refills[shard].note_flushes(term)
             self._revise(term)
             if RECOVERY not in facts:
                 break
@@ -279,17 +288,20 @@ class Recovery(Feature):
 
     def _go_live(self, term: Term) -> None:
         term.frozen, term.synced, term.tail.judge.ships_evictions = False, True, True
+        self._refills[term.master.shard].end()
         self._enter(term, standing.LIVE)
         term.wake()
 
     async def _attempt(self, term: Term, plan: Plan) -> None:
         context, facts, shard, flushes = self.context, term.tail.facts, term.master.shard, term.flushes
         kind, group = facts[RECOVERY], plan.group
+        if kind == GAP and _groups(term):
+            group = _groups(term)[0]  # a donor that has just joined may still be known by its old one
         replays = (
             kind == NEW and not group and all(sum(r.applied.values()) < _FEW_FRAMES for r, _ in plan.donors)
         )
         progress = self._progress[shard] = Progress()
-        attempt = Attempt(context, term, self.images, self.index, progress)
+        attempt = Attempt(context, term, self.images, self.index, progress, self._refills[shard])
         async with attempt.stack:
             if plan.donors and not replays:
                 log.info("shard %s starts a full sync, since %s", shard, _CAUSES[kind])
@@ -313,6 +325,7 @@ class Recovery(Feature):
                 self._held_deletes[shard] = len(attempt.inferred_deletes)
             facts[_GROUPS] = " ".join(dict.fromkeys([group, *_groups(term)])).strip()
             self._announce(term)
+            await attempt.offer_huge_keys()
             term.frozen = False
             # Until they are asked for, a crash would forget which keys are wrong.
             await fetch(term, attempt.to_fetch)
@@ -324,6 +337,14 @@ class Recovery(Feature):
 
     def _deletes_path(self, shard: str) -> Path:
         return self.context.config.data_dir / "shards" / shard / "deletes.sqlite"
+
+    async def _list_deletes(self, _: Any) -> AsyncIterator[Any]:
+        named: list[dict[str, Any]] = []
+        for shard in self._held_deletes:
+            with closing(KeyTable.load(self._deletes_path(shard))) as table:
+                rows = ({"db": db, "key": key} for db, keys in table.pages() for key in keys)
+                named += islice(rows, _NAMED_DELETES - len(named))
+        yield {"deletes": sum(self._held_deletes.values()), "keys": named}
 
     async def _settle_deletes(self, request: Any) -> AsyncIterator[Any]:
         """Ships the deletes that wait, or without `confirm` takes those keys back."""

@@ -9,10 +9,11 @@ from rreplay.backlog.rings import Backlog
 from rreplay.backlog.tables import Row, open_database
 from rreplay.core.effects import EFFECTS, NO_KEY, OWN_PREFIX, Kind
 from rreplay.core.frames import Frame, Origin, Position, unpack_part
+from rreplay.core.partial import suits_merge
 
 VERSION = 1
 EVERY_DATABASE = -1
-OVERWROTE, RENEWED, DELETED = 1, 2, 4
+OVERWROTE, RENEWED, DELETED, REPLACED, BARS_MERGE = 1, 2, 4, 8, 16
 
 _ROWS_PER_PAGE = 2000
 _SCHEMA = """
@@ -23,6 +24,8 @@ _FLAGS = {
     name: OVERWROTE * (effect.kind is Kind.OVERWRITE)
     + RENEWED * (name.lower() in (b"@expire", b"persist"))
     + DELETED * (name.lower() == b"del")
+    + REPLACED * (name in (b"@snap", b"@pull"))
+    + BARS_MERGE * (not suits_merge(name))
     for name, effect in EFFECTS.items()
 }
 
@@ -43,7 +46,7 @@ def touches(frame: Frame) -> list[Row]:
                 rows.append((db if command[2] == b"db" else EVERY_DATABASE, NO_KEY, frame.timestamp, 0))
             elif name == b"@swap":
                 rows += [(int(number), NO_KEY, frame.timestamp, 0) for number in command[2:4]]
-            elif kind is not Kind.SIGNAL and not key.startswith(OWN_PREFIX):
+            elif (kind is not Kind.SIGNAL or name == b"@pull") and not key.startswith(OWN_PREFIX):
                 rows.append((db, key, 0 if kind is Kind.NOTICE else frame.timestamp, _FLAGS[name]))
     return rows
 

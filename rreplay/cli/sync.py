@@ -14,7 +14,9 @@ def sync(
     site: Annotated[
         str | None, typer.Argument(help="For --dry-run; default: any.", show_default=False)
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what first contact would do.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what first contact, or another option, would do.")
+    ] = False,
     confirm_deletes: Annotated[
         bool, typer.Option("--confirm-deletes", help="Delete everywhere the keys that vanished here.")
     ] = False,
@@ -31,11 +33,15 @@ def sync(
     from rreplay.config import load_config
 
     settings = load_config(config)
-    if dry_run + confirm_deletes + refuse_deletes + keep_data > 1:
-        raise UserError("give only one of --dry-run, --keep-data, --confirm-deletes and --refuse-deletes")
+    if confirm_deletes + refuse_deletes + keep_data > 1:
+        raise UserError("give only one of --keep-data, --confirm-deletes and --refuse-deletes")
+    if confirm_deletes or refuse_deletes:
+        _settle_deletes(settings, confirm_deletes, dry_run, yes, as_json)
+        return
     if keep_data:
-        count = _keep_data(settings, yes)
+        count = _keep_data(settings, dry_run, yes)
         advice = f"Start the agent, then run `rreplay repair --from {settings.site}`."
+        advice = f"Shards that would keep what Redis holds: {count}" if dry_run else advice
         print_json({"shards": count}) if as_json else say(advice)
         return
     if dry_run:
@@ -43,15 +49,7 @@ def sync(
         print_json(found) if as_json else _show_preview(found)
         return
     shards = ask_one(settings, "status")["sync"]
-    if confirm_deletes or refuse_deletes:
-        if not (held := sum(shard["deletes_held"] for shard in shards.values())):
-            raise UserError("no deletes are waiting at this agent")
-        if confirm_deletes:
-            confirm(f"Delete {held:,} keys at every other site?", yes)
-        count = ask_one(settings, "sync.deletes", {"confirm": confirm_deletes}, None)
-        done = "deleted" if confirm_deletes else "fetched"
-        print_json({done: count}) if as_json else say(f"{done.capitalize()} {count:,} keys.")
-    elif as_json:
+    if as_json:
         print_json(shards)
     else:
         print_table(
@@ -59,7 +57,26 @@ def sync(
         )
 
 
-def _keep_data(settings: Config, yes: bool) -> int:
+def _settle_deletes(settings: Config, deletes: bool, dry_run: bool, yes: bool, as_json: bool) -> None:
+    from rreplay.cli.client import ask_one
+
+    held = ask_one(settings, "sync.held")
+    if not (count := held["deletes"]):
+        raise UserError("no deletes are waiting at this agent")
+    action = f"delete {count:,} keys at every other site" if deletes else f"copy {count:,} keys back here"
+    if dry_run and as_json:
+        print_json(held)
+    elif dry_run:
+        say(f"This would {action}:")
+        _show_keys(held["keys"], count)
+    else:
+        confirm(f"{action.capitalize()}?", yes)
+        count = ask_one(settings, "sync.deletes", {"confirm": deletes}, None)
+        done = "deleted" if deletes else "fetched"
+        print_json({done: count}) if as_json else say(f"{done.capitalize()} {count:,} keys.")
+
+
+def _keep_data(settings: Config, dry_run: bool, yes: bool) -> int:
     from rreplay.cli.client import AgentDown, ask_one
     from rreplay.repair.standing import KEEP_DATA_FILE
 
@@ -71,9 +88,10 @@ def _keep_data(settings: Config, yes: bool) -> int:
         raise UserError("the agent is running and would refill Redis; stop it, load the backup and try again")
     if not shards:
         raise UserError(f"no agent has run in {settings.data_dir}; check data_dir")
-    confirm("Keep what Redis holds now, and skip the writes that it lacks?", yes)
-    for shard in shards:
-        (shard / KEEP_DATA_FILE).touch(0o600)
+    if not dry_run:
+        confirm("Keep what Redis holds now, and skip the writes that it lacks?", yes)
+        for shard in shards:
+            (shard / KEEP_DATA_FILE).touch(0o600)
     return len(shards)
 
 
@@ -120,7 +138,11 @@ def _show_preview(found: dict[str, Any]) -> None:
     )
     say(f"Equal keys: {found['equal']:,}")
     say(f"Colliding keys, which site {found['winner']} wins: {found['collisions']:,}")
-    for row in found["colliding_keys"]:
+    _show_keys(found["colliding_keys"], found["collisions"])
+
+
+def _show_keys(rows: list[dict[str, Any]], count: int) -> None:
+    for row in rows:
         say(f"  {escape(row['key'])}  db {row['db']}")
-    if more := found["collisions"] - len(found["colliding_keys"]):
+    if more := count - len(rows):
         say(f"  and {more:,} more")

@@ -27,6 +27,7 @@ from rreplay.core.frames import (
     site_uuid,
 )
 from rreplay.core.imports import Imports
+from rreplay.core.partial import is_partial, marked_astray
 from rreplay.core.routing import KeyRules, Targets
 from rreplay.core.seals import KEY_PREFIX, Checkpoint, Placing, Seal, Verdict
 from rreplay.core.slots import slots_of
@@ -208,6 +209,8 @@ class Capture:
             parts = chunk.parts
             if chunk.unjudged:
                 parts = tuple(judged(part, remaining, stretch.time_ms) for part in parts)
+            if is_partial(seal.facts):
+                parts = tuple(map(marked_astray, parts))
             seq, timestamp = self.framed.seq + 1, max(placing.timestamp, self.framed.timestamp + 1)
             slots = chunk.covering(seal.slots) if stretch.foreign else seal.slots
             seen = seal.seen if slots == seal.slots else placing.seen

@@ -104,6 +104,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"@census": Effect(Kind.CENSUS),  # key payload deadline incomplete
     b"@want": Effect(Kind.SIGNAL),  # asks for a snapshot
     b"@kept": Effect(Kind.SIGNAL),  # key *notices: a client at the origin renewed what these would end
+    b"@pull": Effect(Kind.SIGNAL),  # too large for a snapshot, so its readers copy it from an image
     b"@check": Effect(Kind.SIGNAL),  # key fingerprint
     b"@failed": Effect(Kind.SIGNAL),  # key name error: a remote write that the origin refused
     b"@astray": Effect(Kind.SIGNAL),  # a guard failed at the origin, which must recall that after a restart
@@ -117,7 +118,7 @@ EFFECTS |= {name.upper(): effect for name, effect in EFFECTS.items() if name[:1]
 
 READS_OTHER_KEYS = frozenset({b"@derive", b"@merge"})
 SWEEPS = frozenset({b"@flush", b"@swap"})
-NEED_HISTORY = frozenset({b"@census", b"@want", b"@kept", b"@failed", b"@astray", b"@fetch"})
+NEED_HISTORY = frozenset({b"@census", b"@want", b"@kept", b"@failed", b"@astray", b"@fetch", b"@pull"})
 """The merge rule acts on these even when nothing is concurrent with them."""
 GUARDED = frozenset({b"@evicted", b"@gone"}) | {n for n, e in EFFECTS.items() if e.kind is Kind.TAKE}
 """These would destroy a local write that the worker has not yet heard of, so they follow a probe."""

@@ -13,6 +13,7 @@ from rreplay.core.batch import Batch, Reply
 from rreplay.core.clock import HybridClock
 from rreplay.core.coalesce import Folds, can_fold, repeats_much
 from rreplay.core.contests import Contests
+from rreplay.core.effects import names_of
 from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
 from rreplay.core.guards import Guard, guards_for
 from rreplay.core.history import History
@@ -44,6 +45,7 @@ class Merger(Ledger):
         self.origin = origin
         self.stable: Position = dict(floor)
         self.blocked: dict[Origin, str] = {}
+        self.pulls: Position = {}  # frames that only a full sync can apply
         self.paused = False  # no remote frame is taken
         self.holds: Callable[[Origin], bool] = lambda _: False  # nor any of these origins'
         self.limit: Position | None = None  # no other site's frame beyond this is taken
@@ -270,6 +272,7 @@ class Merger(Ledger):
             for o in frames.origins()
             if o != self.origin and (last := frames.last(o)) > head.get(o, 0) and not self.holds(o)
         }
+        until |= {o: seq - 1 for o, seq in self.pulls.items() if o in until and seq > head.get(o, 0)}
         if self.limit is None:
             return until
         site, limit = site_of(self.origin), self.limit
@@ -285,9 +288,13 @@ class Merger(Ledger):
         )
 
     def _stage(self, wall_us: int) -> None:
-        self.blocked, self._guards, commands, size = {}, {}, 0, 0
+        self.pulls = {o: seq for o, seq in self.pulls.items() if seq > self.window.head.get(o, 0)}
+        self.blocked, self._guards, commands, size = dict.fromkeys(self.pulls, "gap"), {}, 0, 0
         for frame in self._waiting(self._until(), wall_us):
             selection = self.selector.select(frame)
+            if self._must_pull(frame, selection):
+                self.pulls[frame.origin], self.blocked[frame.origin] = frame.seq, "gap"
+                break
             if selection.sweeps and self._staged:
                 break
             self._staged.append((frame, selection))
@@ -304,6 +311,11 @@ class Merger(Ledger):
             run for frame, selection in self._staged if not self._has_run(frame) for run in selection.runs
         )
         self._guards = guards_for(run for run in runs if not self.server.lacks(run[0]))
+
+    def _must_pull(self, frame: Frame, selection: Selection) -> bool:
+        if all(part.plain for part in frame.parts) or site_of(frame.origin) == site_of(self.origin):
+            return False
+        return any(b"@pull" in names_of(run) for db, run in selection.runs if not self.server.lacks(db))
 
     def _has_run(self, frame: Frame) -> bool:
         """Another shard of this site wrote it, so any slots that it shares came here with its effects."""

@@ -3,7 +3,7 @@
 from rreplay.rdb.dialect import Dialect, dialect_of
 from rreplay.rdb.digest import Digest, string_digest
 from rreplay.rdb.errors import RdbError
-from rreplay.rdb.events import Aux, End, Event, Function, Keys, ModuleAux, Piece, SlotImport
+from rreplay.rdb.events import Aux, End, Event, Extent, Function, Keys, ModuleAux, Piece, SlotImport
 from rreplay.rdb.payloads import (
     body_commands,
     body_digest,
@@ -25,6 +25,7 @@ __all__ = [
     "Digest",
     "End",
     "Event",
+    "Extent",
     "Function",
     "Keys",
     "ModuleAux",

@@ -46,6 +46,15 @@ class Keys(_Event):
     bodies: list[tuple[bytes, bytes, int | None]]
 
 
+class Extent(msgspec.Struct, array_like=True, frozen=True):
+    """Where a value lies in its file. With the type byte before them, those bytes are its body."""
+
+    rdb_version: int
+    type_byte: int
+    start: int
+    size: int
+
+
 class Piece(_Event):
     """A part of a big key. The pieces of one key come in order, with nothing between them."""
 
@@ -56,6 +65,7 @@ class Piece(_Event):
     part: Part
     first: bool
     last: bool
+    extent: Extent | None = None  # with the last, unless the value leans on other parts of the file
 
     def commands(self, staging_key: bytes, dialect: Dialect) -> list[Command]:
         """Append this piece to `staging_key`. The first piece clears what an earlier attempt left there."""

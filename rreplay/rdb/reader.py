@@ -12,8 +12,8 @@ from rreplay.rdb import formats, walks
 from rreplay.rdb.cursor import MAX_STRING_BYTES, Cursor, crc64
 from rreplay.rdb.dialect import FIRST_VALKEY_RDB_VERSION
 from rreplay.rdb.errors import RdbError, damaged
-from rreplay.rdb.events import Aux, End, Event, Function, Keys, ModuleAux, Piece, SlotImport
-from rreplay.rdb.parts import ModuleBytes, Walk
+from rreplay.rdb.events import Aux, End, Event, Extent, Function, Keys, ModuleAux, Piece, SlotImport
+from rreplay.rdb.parts import ModuleBytes
 from rreplay.rdb.small import FIRST_OPCODE, SMALL_BYTES, small_body, take_small_keys
 
 # Events, and None whenever more data is needed.
@@ -36,6 +36,7 @@ class RdbReader:
         self._cursor = Cursor(b"")
         self._arrived: list[bytes] = []
         self._arrived_bytes = 0
+        self._passed = 0  # bytes before the cursor's data
         self._checksum = 0
         self._db = 0
         self._deadline_ms: int | None = None
@@ -82,6 +83,7 @@ class RdbReader:
         if not self._arrived_bytes or len(cursor.data) + self._arrived_bytes < cursor.need:
             return False
         self._checksum = self._checksum_so_far()
+        self._passed += cursor.position
         cursor.data = b"".join([cursor.data[cursor.position :], *self._arrived])
         cursor.position = cursor.need = self._arrived_bytes = 0
         self._arrived.clear()
@@ -166,8 +168,7 @@ class RdbReader:
         if batch.strings or batch.bodies:
             yield batch
         else:
-            walk = formats.walk_of(cursor, type_byte, self.rdb_version, self._templates)
-            yield from self._pieces(key, type_name, walk)
+            yield from self._pieces(key, type_name, type_byte)
         self._key = self._type_name = self._deadline_ms = None
 
     def _small_body(self, type_byte: int) -> bytes | None:
@@ -177,10 +178,11 @@ class RdbReader:
             self._cursor.position = start
         return body
 
-    def _pieces(self, key: bytes, type_name: str, walk: Walk) -> Steps:
+    def _pieces(self, key: bytes, type_name: str, type_byte: int) -> Steps:
+        start = self._passed + self._cursor.position
         # A piece is held until the next one shows that it is not the last.
         held = None
-        for part in walk:
+        for part in formats.walk_of(self._cursor, type_byte, self.rdb_version, self._templates):
             if part is None:
                 yield None
                 continue
@@ -189,6 +191,9 @@ class RdbReader:
             held = Piece(self._db, key, self._deadline_ms, type_name, part, first=held is None, last=False)
         if held is not None:
             held.last = True
+            if not formats.has_template(type_byte, self.rdb_version):
+                size = self._passed + self._cursor.position - start
+                held.extent = Extent(self.rdb_version, type_byte, start, size)
             yield held
 
 

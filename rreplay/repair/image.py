@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -140,10 +141,13 @@ class Image:
         now_ms: int,
         libraries: set[bytes] | None = None,
         wanted: Callable[[bytes], bool] | None = None,
+        note: Callable[[rdb.Keys | rdb.Piece], None] | None = None,
     ) -> Iterator[Fingerprints]:
         """Some lists are empty, so that the caller can pause inside a big key."""
         for _, contents in self.contents([scope], now_ms):
             for content in contents:
+                if note and not isinstance(content, rdb.Function):
+                    note(content)
                 if isinstance(content, rdb.Function):
                     if libraries is not None:
                         libraries.add(content.code)
@@ -160,6 +164,24 @@ class Image:
                         db, key = content.db, content.key
                         yield db, [(key, fingerprint(db, key, digest.digest(), content.deadline_ms))]
             yield 0, []
+
+    def payload(self, extent: rdb.Extent) -> tuple[int, Iterator[bytes]]:
+        """The size and the bytes of a value's DUMP payload."""
+        head, version, end = (
+            bytes([extent.type_byte]),
+            extent.rdb_version.to_bytes(2, "little"),
+            extent.start + extent.size,
+        )
+
+        def chunks() -> Iterator[bytes]:
+            starts, checksum = range(extent.start, end, _READ_BYTES), 0
+            body = (os.pread(self._file.fileno(), min(_READ_BYTES, end - at), at) for at in starts)
+            for chunk in chain([head], body, [version]):
+                checksum = crc64(chunk, checksum)
+                yield chunk
+            yield checksum.to_bytes(_CHECKSUM_BYTES, "little")
+
+        return len(head) + extent.size + len(version) + _CHECKSUM_BYTES, chunks()
 
     def close(self) -> None:
         self._file.close()

@@ -1,5 +1,6 @@
 """Values that lost at first contact, in a recovery or in a repair. They stay until the user removes them."""
 
+import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rreplay.backlog.tables import open_database
+from rreplay.rdb import RdbError
 from rreplay.store.connection import Connection, Node, RedisError
 
 VERSION = 1
@@ -63,6 +65,19 @@ class Losers:
         if rows:
             with closing(open_database(self.path, VERSION, _SCHEMA)) as database, database:
                 database.executemany("INSERT INTO losers VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
+
+    def keep_huge(
+        self, reason: str, db: int, key: bytes, deadline_ms: int, size: int, chunks: Iterable[bytes]
+    ) -> None:
+        """`keep` for a payload that is never whole in memory."""
+        row = time.time_ns() // 1000, reason, db, key, deadline_ms, size
+        with closing(open_database(self.path, VERSION, _SCHEMA)) as database, database:
+            if size >= database.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) - len(key) - 1024:
+                raise RdbError("it would lose, and is too large to keep; rename or delete it here", key)
+            added = database.execute("INSERT INTO losers VALUES (NULL, ?, ?, ?, ?, ?, zeroblob(?))", row)
+            with database.blobopen("losers", "payload", added.lastrowid or 0) as blob:
+                for chunk in chunks:
+                    blob.write(chunk)
 
     def find(self, keys: list[bytes], db: int | None = None) -> list[Loser]:
         """Oldest first. With no keys, all."""

@@ -198,6 +198,7 @@ def test_sites_with_other_shard_counts_are_united_and_refilled(lab, shards):
 def test_writes_arrive_after_the_backlog_of_redis_overflowed(new_pair):
     a, b = group = new_pair(a=SMALL_BACKLOG)
     stamped(a, "MSET changed old deleted old count 100 even 0", "HSET hash x 1")
+    stamped(a, "MSET both-set old set-and-deleted old set-at-b old", "SADD unknown old")
     group.wait_equal()
     stamped(a, "INCRBY count 1000")
     a.agent.stop()
@@ -206,7 +207,10 @@ def test_writes_arrive_after_the_backlog_of_redis_overflowed(new_pair):
     a.client().incrby("count", 7)
     a.client().incr("even")
     a.client().hset("hash", "a", 1)
+    a.client().mset({"both-set": "a", "set-and-deleted": "a"})
+    a.client().sadd("unknown", "new")
     overflow_backlog(a)
+    stamped(b, "MSET both-set b set-at-b b", "DEL set-and-deleted unknown")
     stamped(b, "INCRBY count 20", "INCR even", "HSET hash b 1", "SET from-b 1", "SADD set-from-b 1")
     a.agent.start()
     wait_syncs(a, "resume")
@@ -222,6 +226,9 @@ def test_writes_arrive_after_the_backlog_of_redis_overflowed(new_pair):
     assert sorted(b.client().hkeys("hash")) == [b"a", b"b", b"x"]
     assert a.client().exists("from-b", "set-from-b") == 2
     assert b.client().exists("filler:2999")
+    assert b.client().mget("both-set", "set-and-deleted", "set-at-b") == [b"a", b"a", b"b"]
+    assert not b.client().exists("unknown")
+    assert losers(a) == {("unknown", "recovery")}
 
 
 @pytest.mark.parametrize("answer", ["--confirm-deletes", "--refuse-deletes"])
@@ -238,6 +245,10 @@ def test_a_mass_delete_that_was_only_inferred_waits_for_confirmation(new_pair, a
     group.barrier()
     assert len(b.client().keys("key:*")) == 2000 and b.client().exists("filler:2999")
 
+    _, listed = report(a, "sync", answer, "--dry-run")
+    assert (listed["deletes"], listed["keys"][0]) == (1500, {"db": 0, "key": "key:0"})
+    assert a.agent.cli("sync", answer).returncode != 0
+    assert a.agent.metric("rreplay_deletes_held") == 1500
     assert a.agent.cli("sync", answer, "--yes").returncode == 0
     group.wait_equal()
     assert len(b.client().keys("key:*")) == (500 if answer == "--confirm-deletes" else 2000)
@@ -370,6 +381,60 @@ def test_writes_at_a_flushed_site_count_on_top_of_the_refill(new_pair):
     assert len(group.wait_equal()) == 20_002
     assert int(b.client().get("count")) == 1000 + len(rounds)
     assert b.client().llen("count:list") == len(rounds)
+
+
+@pytest.mark.parametrize("losses", [1, 2])
+def test_jobs_popped_during_a_refill_stay_popped_and_no_other_is_lost(new_pair, losses):
+    a, b = group = new_pair()
+    a.client().rpush("jobs", "old1", "old2")
+    group.wait_equal()
+    group.cut(a, b)
+    for loss in range(losses):
+        b.redis.kill()
+        b.redis.start()
+        wait_until(lambda: b.client().keys("__rreplay*"), 30)
+        stamped(b, f"RPUSH jobs popped{loss} new{loss}", "LPOP jobs")
+    group.heal()
+    wait_syncs(b, "refill")
+    left = [b"old1", b"old2", *(b"new%d" % loss for loss in range(losses))]
+    assert b.client().lrange("jobs", 0, -1) == left
+    group.wait_equal()
+    assert a.client().lrange("jobs", 0, -1) == left
+
+
+def test_huge_keys_of_a_joining_site_are_shipped_and_kept_without_a_dump(new_pair):
+    a, b = group = new_pair(start=False)
+    a.client().set("clash", "wins")
+    for key in ("own", "clash"):
+        b.client().eval("for i = 1, 70000 do redis.call('sadd', KEYS[1], 'm' .. i) end", 1, key)
+    group.start()
+    wait_syncs(a, "gap")
+    group.barrier()
+    assert [(site.client().scard("own"), site.client().get("clash")) for site in group] == [
+        (70000, b"wins")
+    ] * 2
+    assert "cmdstat_dump" not in b.redis.admin.info("commandstats")
+    wait_until(lambda: b.redis.admin.info("memory")["lazyfreed_objects"])
+    assert b.agent.cli("conflicts", "restore", "clash", "--yes").returncode == 0
+    assert b.client().scard("clash") == 70000
+
+
+def test_a_first_contact_that_goes_on_with_another_donor_brings_back_no_deleted_key(lab):
+    a, b = group = lab.sites("a", "b", settings={"sync_rate": "1mb"})
+    fill(a.client(), "key:", 2000, size=1000)
+    group.barrier()
+    c = group.add_site("c", start=False)
+    c.client().set("own", 1)
+    group.cut(b, c)
+    c.agent.start(wait=False)
+    wait_until(lambda: c.client().dbsize() > 200, 60)
+    c.agent.kill()
+    assert c.client().dbsize() < 2000
+    stamped(a, "DEL " + " ".join(f"key:{n}" for n in range(1, 2000)))
+    group.heal()
+    group.cut(a, c)
+    c.agent.start()
+    assert {key for _, key in group.wait_equal() if not key.startswith(b"barrier")} == {b"key:0", b"own"}
 
 
 def test_a_read_only_site_gets_missed_deletes_and_refills_the_writer(new_pair):

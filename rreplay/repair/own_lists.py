@@ -1,0 +1,134 @@
+"""The lists that clients use at a shard while it is refilled.
+
+The donor's copy of such a list still has what they popped, since a pop does not name its element. So it
+does not replace the list here. Its older elements join that list, and a census then tells the other sites
+what is gone.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from rreplay.core.canonical import canonical
+from rreplay.core.effects import EFFECTS, NO_KEY, SWEEPS, Kind
+from rreplay.core.frames import Command, Frame, unpack_part
+from rreplay.core.history import History
+from rreplay.core.partial import DEADLINES, suits_merge
+from rreplay.core.writes import Key
+
+MOST_BYTES = 32 * 1024 * 1024  # of pushes, beyond which every list is replaced like any other key
+
+_ELEMENT_OVERHEAD_BYTES = 100
+_PUSHES = (b"lpush", b"rpush")
+
+Taken = dict[Key, Counter[bytes]]
+
+
+def is_only_astray(history: History) -> bool:
+    """Whether a list that has yet to settle has every element that it should, in whatever order."""
+    if history.lacking or history.owed or history.unsure or history.held or history.owes_snapshot:
+        return False
+    right, (start, ran) = canonical(history.writes), history.since_reset()
+    pushes = {write.order for write in right.rest if write.kind is Kind.PUSH}
+    return (
+        (start and start.order) == (right.start and right.start.order)
+        and pushes == {write.order for write in ran if write.kind is Kind.PUSH}
+        and all(write.effect.family == "list" for write in right.rest)
+    )
+
+
+def _commands(frames: Iterable[Frame]) -> Iterator[tuple[Frame, int, Command]]:
+    for frame in frames:
+        for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+            yield from ((frame, db, command) for command in commands)
+
+
+def _size(elements: list[bytes]) -> int:
+    return sum(map(len, elements)) + _ELEMENT_OVERHEAD_BYTES * len(elements)
+
+
+def taken_in(frames: Iterable[Frame]) -> Taken:
+    """What clients popped in these frames, the first of which began on an empty Redis."""
+    lists: dict[Key, deque[bytes]] = {}
+    unknown: set[Key] = set()
+    taken: Taken = {}
+    size = 0
+    for _, db, command in _commands(frames):
+        name, key = command[0].lower(), (db, command[1])
+        if name in SWEEPS or size > MOST_BYTES:
+            break
+        if key in unknown or EFFECTS[name].kind is Kind.SIGNAL:
+            continue
+        if name in _PUSHES:
+            elements = lists.setdefault(key, deque())
+            (elements.extendleft if name == b"lpush" else elements.extend)(command[2:])
+            size += _size(command[1:])
+        elif name == b"@pop" and len(elements := lists.get(key, deque())) >= int(command[3]):
+            pop = elements.popleft if command[2] == b"L" else elements.pop
+            taken.setdefault(key, Counter()).update(pop() for _ in range(int(command[3])))
+        else:
+            unknown.add(key)
+            size += _size([command[1]])
+    return taken
+
+
+@dataclass
+class OwnList:
+    pushed: Counter[bytes] = field(default_factory=Counter)
+    known: Counter[bytes] = field(default_factory=Counter)  # what the donor has that must not come from there
+    unnamed: int = 0  # elements that moves brought
+    newest_first: bool = False
+    has_deadline: bool = False
+
+    def explains(self, elements: list[bytes]) -> bool:
+        return (Counter(elements) - self.pushed).total() <= self.unnamed
+
+    def joining(self, key: bytes, theirs: list[bytes], deadline_ms: int | None) -> list[Command]:
+        """They commute with whatever clients push and pop meanwhile."""
+        known, older = self.known.copy(), []
+        for element in theirs if self.newest_first else reversed(theirs):
+            if known[element]:
+                known[element] -= 1
+            else:
+                older.append(element)
+        commands = [[b"rpush" if self.newest_first else b"lpush", key, *older]] if older else []
+        if deadline_ms is not None and not self.has_deadline:
+            commands.append([b"pexpireat", key, b"%d" % deadline_ms])
+        return commands
+
+
+class OwnLists:
+    def __init__(self, donor_seq: int, taken: Taken) -> None:
+        """The donor has this shard's frames up to `donor_seq`. `taken` was popped in earlier epochs."""
+        self.lists = {key: OwnList(known=elements.copy()) for key, elements in taken.items()}
+        self.spoiled: set[Key] = set()  # the copy here may lack an element that no client took
+        self.given_up = False
+        self._donor_seq, self._size = donor_seq, 0
+
+    def get(self, db: int, key: bytes) -> OwnList | None:
+        return None if (db, key) in self.spoiled else self.lists.get((db, key))
+
+    def give_up(self) -> None:
+        self.given_up, self.lists, self.spoiled = True, {}, set()
+
+    def hear(self, frames: Iterable[Frame]) -> None:
+        for frame, db, command in () if self.given_up else _commands(frames):
+            name, key = command[0].lower(), (db, command[1])
+            if name in SWEEPS or self._size > MOST_BYTES:
+                self.give_up()
+                return
+            if key[1] == NO_KEY or (key not in self.lists and EFFECTS[name].family != "list"):
+                continue
+            if key not in self.lists:
+                self.lists[key] = OwnList()
+                self._size += 10 * _size([key[1]])
+            own = self.lists[key]
+            if name in _PUSHES:
+                own.pushed.update(command[2:])
+                own.known.update(command[2:] if frame.seq <= self._donor_seq else ())
+                own.newest_first = name == b"lpush"
+                self._size += _size(command[2:])
+            elif not suits_merge(name):
+                self.spoiled.add(key)
+            own.unnamed += name == b"@give"
+            own.has_deadline = own.has_deadline or name in DEADLINES
