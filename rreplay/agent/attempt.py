@@ -155,22 +155,19 @@ class Attempt:
         }
 
     async def _open(self, plan: standing.Plan) -> list[Source]:
-        context, wanted, sources = self._context, self._wanted(), []
+        context, wanted, sources = self._context, self._wanted(), list[Source]()
         sites = list(dict.fromkeys(report.site for report, _ in plan.donors))
         for report, slots in plan.donors:
             earlier = tuple(sites[: sites.index(report.site)]) if context.rules.tables else ()
             scope = Scope(slots, context.rules, (context.config.site, report.site), earlier)
             after = {o: seq for o, seq in wanted.items() if self._hears_us(report.site, site_of(o))}
-            purpose = f"sync {self._term.master.shard}"
-            source = await Source.open(
-                context.mesh,
-                report,
-                scope,
-                after=after,
-                purpose=purpose,
-                copies=True,
-                merges_lists=self._merges_lists,
-            )
+            request: dict[str, object] = {
+                "purpose": f"sync {self._term.master.shard}",
+                "merges_lists": self._merges_lists,
+            }
+            if self.kind in (NEW, JOIN, REFILL) and not sources:  # the first donor can start on its parcels
+                request["now_ms"] = self._now_ms
+            source = await Source.open(context.mesh, report, scope, after=after, copies=True, **request)
             self.stack.push_async_callback(source.close)
             sources.append(source)
         reached = _furthest(sources)

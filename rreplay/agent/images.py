@@ -4,14 +4,13 @@ import asyncio
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import ExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
-import zstandard
 
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.term import Term
@@ -24,14 +23,15 @@ from rreplay.core.slots import shared_slots, without
 from rreplay.core.writes import Key
 from rreplay.link import Mesh
 from rreplay.link.calls import CallError
-from rreplay.rdb import Keys, RdbError
-from rreplay.repair.image import Content, Image
+from rreplay.rdb import RdbError
+from rreplay.repair.image import Image
 from rreplay.repair.merkle import Tree
 from rreplay.repair.own_lists import is_only_astray
 from rreplay.repair.pace import Pace, RateLimit
+from rreplay.repair.parcels import Parcel, Parcels
 from rreplay.repair.scope import Listed, Scope
 from rreplay.repair.standing import COPYING, JOINING, MEMBERS, MERGING
-from rreplay.store.connection import RedisError
+from rreplay.store.connection import Node, RedisError
 from rreplay.store.shard import key_counts
 from rreplay.store.topology import own_layout
 
@@ -39,15 +39,9 @@ POLL_S = 0.02
 _CATCH_UP_S = 10.0
 _KEPT_S = 600.0  # for a reader whose link broke
 _MARKS = 64  # batches that may run between the fork and the news of it
-_REPLY_BYTES = 192 * 1024
 _MOST_DISPUTED = 200
 _QUEUEING = (b"lpush", b"rpush", b"@pop")
 _REPEATABLE = (Kind.OVERWRITE, Kind.ASSIGN, Kind.SIGNAL, Kind.SNAPSHOT)
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Content]).decode
-_compress = zstandard.ZstdCompressor(level=1).compress
-_decompress = zstandard.ZstdDecompressor().decompress
 
 
 class Memory(msgspec.Struct):
@@ -87,6 +81,7 @@ class Held:
     used_at: float = field(default_factory=time.monotonic)
     tree: Tree | None = None  # for verification, without the keys in flight
     in_flight: KeyTable | None = None
+    parcels: Parcels | None = None  # begun while the image arrived
     written: KeyTable | None = None  # since the reader's position, if all of those keys are known
 
     def close(self) -> None:
@@ -94,19 +89,6 @@ class Held:
         for table in (self.in_flight, self.written):
             if table is not None:
                 table.close()
-
-
-def unpack_contents(body: bytes) -> list[Content]:
-    """Neighbouring keys come as one item, which makes one batch."""
-    contents: list[Content] = []
-    for content in _decode(_decompress(body)):
-        last = contents[-1] if contents else None
-        if isinstance(content, Keys) and isinstance(last, Keys) and last.db == content.db:
-            last.strings += content.strings
-            last.bodies += content.bodies
-        else:
-            contents.append(content)
-    return contents
 
 
 async def ask(mesh: Mesh, report: Report, name: str, **request: Any) -> AsyncGenerator[Any, None]:
@@ -131,6 +113,16 @@ async def _require_slots(term: Term, slots: SlotRanges) -> None:
         settled = (await own_layout(term.tail.shard.connection)).settled
         if without(slots, shared_slots(settled, term.master.slots)):
             raise ConnectionError("its slots are moving")
+
+
+async def _fetch(held: Held, node: Node, on_fork: Callable[[int], None]) -> None:
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            if held.parcels:
+                tasks.create_task(held.parcels.make_ahead())
+            await held.image.fetch(node, on_fork)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 class Images:
@@ -193,15 +185,22 @@ class Images:
             async with asyncio.timeout(_CATCH_UP_S):
                 while not covers(term.merger.applied, request["after"]):
                     await asyncio.sleep(POLL_S)
+        held = Held(Image(self._context.config.data_dir), reader)
+        if "now_ms" in request:  # it will read all of its scope
+            held.parcels = self._parcels(site, held, request | {"done": 0, "only_written": False})
         try:
-            async with self._forking:
-                image, header = await self._take_placed(term, request, slots)
+            with ExitStack() as on_failure:
+                on_failure.callback(held.close)
+                async with self._forking:
+                    header = await self._take_placed(term, held, request, slots)
+                on_failure.pop_all()
         except (OSError, RedisError) as error:
             raise CallError(f"site {self._context.config.site} cannot take an image: {error!r}") from None
-        self._held[header.id] = Held(image, reader)
+        held.used_at, self._held[header.id] = time.monotonic(), held
         yield header
 
-    async def _take_placed(self, term: Term, request: Any, slots: SlotRanges) -> tuple[Image, Header]:
+    async def _take_placed(self, term: Term, held: Held, request: Any, slots: SlotRanges) -> Header:
+        image = held.image
         capture, context, flushes, phase = term.tail.capture, self._context, term.flushes, term.phase
         marks: deque[_Mark] = deque(maxlen=_MARKS)
         forks: list[int] = []
@@ -219,8 +218,7 @@ class Images:
             term.after_batch.append(mark)
             undo.callback(term.after_batch.remove, mark)
             await term.submit()
-            image = await Image.take(term.master.node, context.config.data_dir, forks.append)
-            undo.callback(image.close)
+            await _fetch(held, term.master.node, forks.append)
             await term.submit()
             await _require_slots(term, slots)
             before = [mark for mark in marks if mark.offset <= image.offset]
@@ -233,15 +231,11 @@ class Images:
             if request["copies"]:
                 await term.snapshot(wrong)
             info = await term.tail.shard.connection.info("keyspace", "memory")
-            undo.pop_all()
-        term.after_batch.remove(mark)
         keys = sum(key_counts(info).values())
         now_us, name = context.clock.now(wall_us()), secrets.token_hex(8)
         unsettled = list(wrong) if merges else unsettled
         disputed = list((astray | partly.keys()) - wrong)
-        return image, Header(
-            name, image.size, keys, Memory.of(info), now_us, position, reach, unsettled, disputed
-        )
+        return Header(name, image.size, keys, Memory.of(info), now_us, position, reach, unsettled, disputed)
 
     def _place(
         self, term: Term, applied: Position, offset: int
@@ -276,28 +270,24 @@ class Images:
             return f"the path to site {site} crosses a site that must not carry its routed keys"
         return None
 
-    async def _contents(self, site: str, request: Any) -> AsyncGenerator[Any, None]:
-        """Replies are the steps done, the bytes read and the contents. A reader resumes from the steps."""
-        context, pace, scope = self._context, Pace(), scope_of(request)
+    def _parcels(self, site: str, held: Held, request: Any) -> Parcels:
+        context, scope = self._context, scope_of(request)
         sieves: list[Scope | Listed] = [scope, Scope(scope.slots, context.rules, (site,))]
-        packed: list[msgspec.Raw] = []
-        done = request["done"]
+        if request["only_written"] and held.written is not None:
+            sieves.append(Listed(held.written))
+        return Parcels(held.image, sieves, request["now_ms"], request["done"], context.config.sync_rate)
+
+    async def _contents(self, site: str, request: Any) -> AsyncGenerator[Parcel, None]:
+        pace = Pace()
         with self.reading(request) as held:
             if refusal := self._refusal(site):
                 self._held.pop(request["id"]).close()
                 raise CallError(refusal)
-            if request["only_written"] and held.written is not None:
-                sieves.append(Listed(held.written))
-            steps = held.image.contents(sieves, request["now_ms"])
-            for _ in islice(steps, done):
-                await pace.rest()
-            for read, contents in steps:
-                done += 1
-                packed += (msgspec.Raw(_encode(content)) for content in contents)
-                if sum(map(len, packed)) > _REPLY_BYTES or read == held.image.size:
-                    body, packed = _compress(_encode(packed)), []
-                    await self._limit.spend(len(body), context.config.sync_rate)
-                    yield done, read, body
+            begun, held.parcels = held.parcels, None
+            for parcel in begun or self._parcels(site, held, request):
+                if parcel:
+                    await self._limit.spend(len(parcel.body), self._context.config.sync_rate)
+                    yield parcel
                 await pace.rest()
 
     async def _fingerprints(self, site: str, request: Any) -> AsyncGenerator[Any, None]:

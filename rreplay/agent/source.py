@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from rreplay.agent.images import POLL_S, Header, ask, ask_one, unpack_contents
+from rreplay.agent.images import POLL_S, Header, ask, ask_one
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.frames import Position
 from rreplay.core.reports import Report
 from rreplay.link import Mesh
 from rreplay.link.calls import CallError
 from rreplay.repair.image import Content, Fingerprints
+from rreplay.repair.parcels import unpack_contents
 from rreplay.repair.scope import Scope
 
 _PATIENCE_S = 300.0  # then another donor is tried
@@ -46,7 +47,7 @@ class Source:
 
     @classmethod
     async def open(cls, mesh: Mesh, report: Report, scope: Scope, **request: Any) -> "Source":
-        reply = await ask_one(mesh, report, "image.open", slots=scope.slots, **request)
+        reply = await ask_one(mesh, report, "image.open", slots=scope.slots, scope=scope, **request)
         header = msgspec.convert(reply, Header)
         return cls(mesh, report, scope, header)
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import chain, count, takewhile
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from rreplay import rdb
 from rreplay.rdb.cursor import crc64
-from rreplay.repair.scope import Listed, Scope
+from rreplay.repair.scope import Entry, Listed, Scope
 from rreplay.store.connection import Node, RedisError
 from rreplay.store.replica import Replica
 
@@ -54,26 +54,29 @@ class Image:
         self._length: int | None = None
         self._held = b""  # the last bytes, which may be the checksum and the end mark
         self._checksum = 0
-        self._complete = False
+        self.complete = False
 
     @classmethod
-    async def take(cls, node: Node, directory: Path, on_fork: Callable[[int], None] = lambda _: None) -> Self:
+    async def take(cls, node: Node, directory: Path) -> Self:
         image = cls(directory)
         try:
-            with closing(await Replica.open(node)) as replica:
-                dialect = rdb.dialect_of(await replica.info("server"))
-                await replica.call("REPLCONF", "rdb-only", 1)
-                if dialect.vendor == "valkey":
-                    with suppress(RedisError):  # unknown before 8.0, which has nothing that needs it
-                        await replica.call("REPLCONF", "version", ".".join(map(str, dialect.version)))
-                _, image.replication_id, offset = await replica.psync("?", -2)
-                image.offset = int(offset)
-                on_fork(image.offset)
-                await image._receive(replica)
+            await image.fetch(node)
         except BaseException:
             image.close()
             raise
         return image
+
+    async def fetch(self, node: Node, on_fork: Callable[[int], None] = lambda _: None) -> None:
+        with closing(await Replica.open(node)) as replica:
+            dialect = rdb.dialect_of(await replica.info("server"))
+            await replica.call("REPLCONF", "rdb-only", 1)
+            if dialect.vendor == "valkey":
+                with suppress(RedisError):  # unknown before 8.0, which has nothing that needs it
+                    await replica.call("REPLCONF", "version", ".".join(map(str, dialect.version)))
+            _, self.replication_id, offset = await replica.psync("?", -2)
+            self.offset = int(offset)
+            on_fork(self.offset)
+            await self._receive(replica)
 
     async def _receive(self, replica: Replica) -> None:
         moved = asyncio.Event()
@@ -87,7 +90,7 @@ class Image:
 
         replica.on_close = moved.set
         replica.pour(sink)
-        while not self._complete:
+        while not self.complete:
             if replica.error:
                 raise replica.error
             moved.clear()
@@ -102,7 +105,7 @@ class Image:
             if not ended:
                 return
             self._mark, self._length = (line[5:], None) if line[:5] == b"$EOF:" else (b"", int(line[1:]))
-        if self._complete:
+        if self.complete:
             return
         data = self._held + data
         if self._length is not None:
@@ -115,7 +118,7 @@ class Image:
             if int.from_bytes(stored, "little") not in (0, self._checksum):
                 raise rdb.RdbError("the RDB's checksum is wrong; check the server's memory and the network")
             self._write(memoryview(stored))
-            self._complete = True
+            self.complete = True
 
     def _write(self, data: memoryview) -> None:
         self._checksum = crc64(data, self._checksum) if data else self._checksum
@@ -123,15 +126,19 @@ class Image:
         while data:
             data = data[self._file.write(data) :]
 
+    def has_step_after(self, read: int) -> bool:
+        """Whether `contents` may go on from there while the image is still arriving."""
+        return self.size > read + _READ_BYTES
+
     def contents(self, sieves: Sequence[Scope | Listed], now_ms: int) -> Iterator[tuple[int, list[Content]]]:
         """What is in scope and not expired, with how far the file is read, always in the same steps."""
         reader = rdb.RdbReader()
-        for at in range(0, self.size, _READ_BYTES):
+        for at in takewhile(lambda at: at < self.size, count(0, _READ_BYTES)):
             if self._file.closed:
                 raise ConnectionError("the image was closed")
             for event in reader.feed(os.pread(self._file.fileno(), _READ_BYTES, at)):
                 if isinstance(event, Content):
-                    yield at, [event] if all(_narrow(event, s, now_ms) for s in sieves) else []
+                    yield at, [event] if _narrow(event, sieves, now_ms) else []
             yield min(at + _READ_BYTES, self.size), []
         reader.close()
 
@@ -187,14 +194,19 @@ class Image:
         self._file.close()
 
 
-def _narrow(content: Content, scope: Scope | Listed, now_ms: int) -> bool:
+def _narrow(content: Content, sieves: Sequence[Scope | Listed], now_ms: int) -> bool:
     if isinstance(content, rdb.Keys):
         content.strings, content.bodies = (
-            scope.select(content.db, [entry for entry in entries if entry[2] is None or entry[2] > now_ms])
-            for entries in (content.strings, content.bodies)
+            _sifted(content.db, entries, sieves, now_ms) for entries in (content.strings, content.bodies)
         )
         return bool(content.strings or content.bodies)
     if isinstance(content, rdb.Piece):
-        alive = content.deadline_ms is None or content.deadline_ms > now_ms
-        return alive and bool(scope.select(content.db, [(content.key,)]))
+        return bool(_sifted(content.db, [(content.key, b"", content.deadline_ms)], sieves, now_ms))
     return True
+
+
+def _sifted(db: int, entries: list[Entry], sieves: Sequence[Scope | Listed], now_ms: int) -> list[Entry]:
+    entries = [entry for entry in entries if entry[2] is None or entry[2] > now_ms]
+    for sieve in sieves:
+        entries = sieve.select(db, entries)
+    return entries

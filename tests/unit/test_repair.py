@@ -1,5 +1,6 @@
 """Images as Redis streams them, the key index, and who goes first."""
 
+import asyncio
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,7 @@ from rreplay.core.routing import KeyRules
 from rreplay.rdb.cursor import crc64
 from rreplay.repair import standing
 from rreplay.repair.image import Image, fingerprint
+from rreplay.repair.parcels import Parcels, unpack_contents
 from rreplay.repair.scope import Scope
 
 EVERYTHING = Scope(ALL_SLOTS, KeyRules(), ("a",))
@@ -96,3 +98,24 @@ def plan(me, phases, winners=()):
 )
 def test_one_site_founds_and_sites_with_data_join_one_at_a_time(phases, winners, expected):
     assert [plan(site, phases, winners) for site in "ab"] == expected
+
+
+def test_parcels_begun_while_the_image_arrives_are_those_of_the_whole_image(tmp_path):
+    records = b"".join(b"\x00\x06%06d\x3c%060d" % (n, n) for n in range(20_000))
+    data = b"REDIS0010" + records + b"\xff" + bytes(8)
+    sieves, stream = [Scope(ALL_SLOTS, KeyRules(), ("a",))], b"$%d\r\n%b" % (len(data), data)
+
+    async def arrive(image, parcels):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(parcels.make_ahead())
+            for at in range(0, len(stream), 30_000):
+                image.feed(stream[at : at + 30_000])
+                await asyncio.sleep(0.003)
+
+    with closing(Image(tmp_path)) as image:
+        asyncio.run(arrive(image, begun := Parcels(image, sieves, 0, 0, None)))
+        parcels = list(filter(None, begun))
+        assert parcels == list(filter(None, Parcels(image, sieves, 0, 0, None)))
+        assert parcels[1:] == list(filter(None, Parcels(image, sieves, 0, parcels[0].steps, None)))
+    keys = [key for parcel in parcels for keys in unpack_contents(parcel.body) for key, _, _ in keys.strings]
+    assert len(parcels) > 2 and keys == [b"%06d" % n for n in range(20_000)]
