@@ -2,11 +2,13 @@
 
 import resource
 import time
+from functools import partial
 
 import redis
 from redis.crc import key_slot
 
-from rreplay.backlog import BacklogReader
+from rreplay.backlog.ring import RingView
+from rreplay.core.frames import covers
 from rreplay.core.seals import KEY_PREFIX, decode_seal
 from rreplay.lab import wait_until
 from rreplay.lab.contents import connect, pipelined
@@ -16,6 +18,7 @@ from tests.soak.workloads import TAGS
 from tests.soak.world import LINKS, wait_replicated
 
 FAULTS = {}
+_LIVE_RINGS = 5  # one for each shard
 _FILL_BACKLOG = "for _ = 1, 8 do redis.call('publish', 'filler', string.rep('x', 16384)) end"  # leaves no key
 
 
@@ -205,15 +208,18 @@ def _wait_copied(site):
     """Losing the only copy of a history is a stated limit, so both agents must first be keeping up."""
 
     def heads(agent):
-        rings = BacklogReader(agent.data_dir / "rings").describe()
-        return {origin: ring.last for origin, ring in rings.items() if origin.startswith(f"{site}/")}
+        return {ring.name: RingView(ring).last for ring in agent.data_dir.glob(f"rings/{site}%2F*.ring")}
 
-    goals = [heads(agent) for agent in site.agents]
+    erasing = (FileNotFoundError,)
+    goals = [
+        wait_until(partial(heads, agent), 60, f"{agent} to hold rings", erasing) for agent in site.agents
+    ]
     for agent, goal in zip(site.agents, reversed(goals), strict=True):
         wait_until(
-            lambda agent=agent, goal=goal: all(heads(agent).get(o, 0) >= seq for o, seq in goal.items()),
+            lambda agent=agent, goal=goal: covers(heads(agent), goal),
             60,
             f"{agent} to copy its site's rings",
+            erasing,
         )
 
 
@@ -236,7 +242,9 @@ def flip_byte(world, chance):
     yield sorted(site.agents, key=lambda other: other is not agent)
     _wait_copied(site)
     agent.kill()  # or its cache would hide the damage
-    path = chance.choice(sorted(agent.data_dir.glob("rings/*/*.seg")))
+    segments = sorted(path for path in agent.data_dir.glob("rings/*/*.seg") if path.stat().st_size)
+    newest = sorted(segments, key=lambda path: path.stat().st_mtime)[-_LIVE_RINGS:]
+    path = chance.choice(chance.choice([segments, newest, newest]))
     with path.open("r+b") as file:
         size = path.stat().st_size
         file.seek(at := size - 1 - chance.randrange(min(size, 20_000)))  # recent frames are still needed

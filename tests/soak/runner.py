@@ -77,7 +77,7 @@ class Soak:
         return self.result.faults.total() < self._goal
 
     def _round(self, seconds):
-        world, began = self.world, time.time()
+        world = self.world
         self._counted, self._outages = world.conflict_counts(), []
         world.skew_s, self._jumps_s = world.skew_s - self._jumps_s, world.skew_s - self._jumps_s
         workloads = [kind(self.result.rounds, list(world.clients)) for kind in self._workloads]
@@ -91,7 +91,7 @@ class Soak:
         ops = [op for client in world.clients.values() for op in client.ops]
         findings += [f"exited: {agent.log_tail(25)}" for agent in world.group.agents if not agent.running]
         findings += hindrances(ops, self._outages)
-        findings = findings or self._judge(workloads, ops, began) or self._growth()
+        findings = findings or self._judge(workloads, ops) or self._growth()
         self.result.operations.update("unread" if op.unread else op.fate.name.lower() for op in ops)
         if findings:
             (self._directory / "history.pickle").write_bytes(pickle.dumps(ops))
@@ -129,7 +129,7 @@ class Soak:
                     time.sleep(0.02)
         return findings
 
-    def _judge(self, workloads, ops, began):
+    def _judge(self, workloads, ops):
         world, group = self.world, self.world.group
         time.sleep(SESSION_S)
         try:
@@ -139,7 +139,7 @@ class Soak:
             logs = world.new_log_lines()
             broken = {agent.site for agent, lines in logs.items() if "does not go on" in "".join(lines)}
             streams = world.current_streams()
-            settle_fates(ops, world.successors, streams, lambda: world.read_by_agents(began), broken)
+            settle_fates(ops, world.successors, streams, world.read_by_agents, broken)
             syncs = [a.site for a, lines in logs.items() for line in lines if "starts a full sync" in line]
             self.result.full_syncs += len(syncs)
             # Sites can be equal for a moment while a mend is still on its way.

@@ -26,7 +26,7 @@ class World:
         self.group = lab.sites(*servers, links=LINKS, redis=servers, settings=_SETTINGS, start=False)
         self.successors, self.skew_s, self.erased = {}, 0.0, []
         self.clients = {site.name: Client(site, seed, rate, self.successors) for site in self.group}
-        self._log_read = Counter()
+        self._log_read, self._frames_read = Counter(), Counter()
         for site in self.group:
             site.add_agent(start=False)
         for agent in self.group.agents:
@@ -72,16 +72,16 @@ class World:
             note_successor(self.successors, info)
         return {info["master_replid"] for info in infos}
 
-    def read_by_agents(self, since):
-        read = defaultdict(set)
-        for data_dir in self._data_dirs():
-            if not (data_dir / "rings").exists():
-                continue
-            reader = BacklogReader(data_dir / "rings")
+    def read_by_agents(self):
+        """The stretches of each stream in the frames that are new since the last call."""
+        read = defaultdict(list)
+        for reader in (BacklogReader(d / "rings") for d in self._data_dirs() if (d / "rings").exists()):
             for origin in reader.origins():
-                for _, _, frame in reader.scan(origin, timestamp=int((since - self.skew_s - 1) * 1e6)):
-                    if frame:
-                        read[frame.replication_id].add((frame.start_offset, frame.end_offset))
+                for seq, _, frame in reader.scan(origin, self._frames_read[origin] + 1):
+                    if frame is None:
+                        break  # damaged, so another agent's copy goes on from here
+                    read[frame.replication_id].append((frame.start_offset, frame.end_offset))
+                    self._frames_read[origin] = seq
         return {stream: sorted(ranges) for stream, ranges in read.items()}
 
     def new_log_lines(self):
