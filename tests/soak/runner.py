@@ -47,7 +47,7 @@ class Result:
 
 
 class Soak:
-    def __init__(self, lab, seed, kinds=FAULTS, workloads=WORKLOADS, rate=100, settle_s=60, without=None):
+    def __init__(self, lab, seed, kinds, workloads=WORKLOADS, rate=100, settle_s=60, without=None):
         self.world, self.result = World(lab, seed, rate, without), Result(seed)
         self._kinds, self._workloads, self._settle_s = list(kinds), workloads, settle_s
         self._chance, self._directory = random.Random(seed), lab.dir

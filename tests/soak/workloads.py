@@ -145,7 +145,9 @@ class Registers(Workload):
                 # A client that reads the loser, before it is mended, replaces the winner with it.
                 known |= {loser, winner} if loser in read else {loser}
         silent = [op for op in ops if self._must_count(op) and op.value and op.value not in known]
-        if len(silent) > sum(op.fate is Fate.UNKNOWN for op in ops):
+        # A client of a Redis that is being refilled replaces a value without seeing it.
+        blind = (op.fate is Fate.UNKNOWN or (op.reply is None and op.site in outcome.synced) for op in ops)
+        if len(silent) > sum(blind):
             yield f"a write lost and is in no conflict log: {', '.join(map(str, silent))}"
 
     @staticmethod
