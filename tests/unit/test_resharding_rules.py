@@ -1,14 +1,16 @@
 import random
+from collections import Counter
 
 import hiredis
 import pytest
 
-from rreplay.core.capture import Capture
-from rreplay.core.frames import covers
+from rreplay.core.capture import Capture, Chunk, Stretch, judge_by_events
+from rreplay.core.commands import UNJUDGED
+from rreplay.core.frames import covers, pack_part
 from rreplay.core.holdings import Holding, arrange, still_needed
-from rreplay.core.imports import is_arrival
+from rreplay.core.imports import arrival, is_arrival
 from rreplay.core.routing import KeyRules
-from rreplay.core.seals import Checkpoint
+from rreplay.core.seals import Checkpoint, Verdict
 from rreplay.core.slots import ranges_of, slot_of, slots_in, united, without
 
 ORIGINS = ("b/0/x", "c/0/y")
@@ -76,3 +78,10 @@ def test_a_valkey_import_marks_the_keys_that_it_leaves(state, after, marks):
     begin = "CLUSTER SYNCSLOTS ESTABLISH SOURCE s NAME n SLOTSRANGE 0 16383"
     end = f"CLUSTER SYNCSLOTS FINISH STATE {state} NAME n"
     assert captured(begin, "SET k 1", "SET gone 1", "DEL gone", end, *after) == marks
+
+
+def test_a_key_that_expires_just_after_it_arrived_was_not_deleted_by_a_client():
+    part = pack_part([(0, [arrival(b"k", b"5"), [UNJUDGED, b"k"]])])
+    stretch = Stretch(None, 0, [Chunk(0, 0, 0, 0, (part,), 2, set())], 0, [], {}, set())
+    events = Counter({(0, b"k", Verdict.EXPIRED): 1})
+    assert judge_by_events(stretch.lone_deletes(), events)[1] == Verdict.EXPIRED
