@@ -21,7 +21,7 @@ _SIMPLE = _OVERWRITES | _INCR
 _APPENDS = frozenset(s for name in (b"rpush", b"lpush", b"sadd", b"hset") for s in (name, name.upper()))
 _ACROSS_KEYS = READS_OTHER_KEYS | {b"@move", b"@give", b"@publish"}
 _MAX_SUM = 2**53
-_MSET_ARGUMENTS = 2000
+_FUSED_ARGUMENTS = 2000
 _FOLD_COMMANDS = 40_000  # about 40 ms of Redis's time
 _FOLD_BYTES = 16 * 1024 * 1024
 _SAMPLE = 300
@@ -40,11 +40,8 @@ def _fused(first: Command, second: Command) -> Command | None:
     if name in _INCREMENTS:
         if first[0] in _INCREMENTS and abs(total := _amount(first) + _amount(second)) < _MAX_SUM:
             return [b"incrby", first[1], b"%d" % total]
-    elif name == first[0]:
-        if name in _APPENDS and len(first) < 128:
-            return first + second[2:]
-        if name == b"@pop" and first[2] == second[2]:
-            return [*first[:3], b"%d" % (int(first[3]) + int(second[3]))]
+    elif name == first[0] == b"@pop" and first[2] == second[2]:
+        return [*first[:3], b"%d" % (int(first[3]) + int(second[3]))]
     return None
 
 
@@ -56,14 +53,20 @@ def by_key(placed: Iterable[Placed], keys: Container[bytes] | None = None) -> di
 
 
 def _group(placed: Iterable[Placed], grouped: dict[bytes, list[Placed]]) -> None:
+    copies: dict[bytes, Command] = {}  # made here, so they may grow in place
     for entry in placed:
         command = entry[1]
         earlier = grouped.get(command[1])
         if earlier is None:
             grouped[command[1]] = [entry]
+        elif (last := earlier[-1][1])[0] == command[0] in _APPENDS and len(last) < _FUSED_ARGUMENTS:
+            if copies.get(command[1]) is not last:
+                last = copies[command[1]] = last.copy()
+                earlier[-1] = earlier[-1][0], last
+            last += command[2:]
         elif command[0] in _OVERWRITES and not any(c[0] in _ACROSS_KEYS for _, c in earlier):
             earlier[:] = [entry]
-        elif fused := _fused(earlier[-1][1], command):
+        elif fused := _fused(last, command):
             earlier[-1] = (earlier[-1][0], fused)
         else:
             earlier.append(entry)
@@ -188,4 +191,4 @@ def _fused_sets(commands: Sequence[Command]) -> Sequence[Command]:
 
 
 def _msets(flat: list[bytes]) -> list[Command]:
-    return [[b"mset", *flat[at : at + _MSET_ARGUMENTS]] for at in range(0, len(flat), _MSET_ARGUMENTS)]
+    return [[b"mset", *flat[at : at + _FUSED_ARGUMENTS]] for at in range(0, len(flat), _FUSED_ARGUMENTS)]

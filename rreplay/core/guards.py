@@ -1,21 +1,39 @@
 """Probes that keep a remote pop or eviction from running over a write that nobody has heard of yet."""
 
 from collections.abc import Iterable
-from operator import itemgetter
+from typing import NamedTuple
 
 from rreplay.core.adoption import type_of
-from rreplay.core.effects import GUARDED, names_of
+from rreplay.core.effects import EFFECTS, GUARDED, Kind, names_of
 from rreplay.core.frames import Command, Run
+from rreplay.core.pops import counted_pop, pop_of
 from rreplay.core.writes import Key
 
-Guard = tuple[bytes, bytes]
-"""An end of a list and how many elements there must stay as they are. No end means the whole key."""
+_DIGEST_BYTES = 40
+_OF_KNOWN_LENGTH = frozenset({b"lpush", b"rpush", b"@pop"})
 
-_WHOLE: Guard = (b"", b"0")
+
+class Guard(NamedTuple):
+    end: bytes  # of a list; none means the whole key
+    elements: int  # that must stay as they are there
+    counts: bool = False  # its counted pops are to be made exact
+
+    def probe(self, key: bytes) -> Command:
+        return [b"@probe", key, self.end, b"%d" % self.elements]
+
+    def check(self, key: bytes, probed: bytes) -> Command:
+        elements = min(self.elements, length_in(probed) or self.elements) if self.counts else self.elements
+        return [b"@guard", key, self.end, b"%d" % elements, probed]
+
+
+def length_in(probed: bytes) -> int:
+    return int(probed[_DIGEST_BYTES:])
+
+
 _QUEUES = ("list", "zset")
 
 
-def guards_for(runs: Iterable[Run]) -> dict[Key, Guard]:
+def guards_for(runs: Iterable[Run], can_count: bool) -> dict[Key, Guard]:
     runs = list(runs)
     touched: dict[Key, list[Command]] = {}
     for db, commands in runs:
@@ -27,15 +45,20 @@ def guards_for(runs: Iterable[Run]) -> dict[Key, Guard]:
             )
     for db, commands in runs if touched else ():
         for command in commands:
-            if (db, command[1]) in touched:
+            if (db, command[1]) in touched and EFFECTS[command[0]].kind is not Kind.SIGNAL:
                 touched[db, command[1]].append(command)
-    return {key: guard for key, commands in touched.items() if (guard := _guard(commands))}
+    return {key: guard for key, commands in touched.items() if (guard := _guard(commands, can_count))}
 
 
-def _guard(commands: list[Command]) -> Guard | None:
-    names = set(map(itemgetter(0), commands))
+def _guard(commands: list[Command], can_count: bool) -> Guard | None:
+    names = {command[0].lower() for command in commands if not counted_pop(command)}
+    counts = can_count and names <= _OF_KNOWN_LENGTH and any(map(counted_pop, commands))
+    pops = [pop_of(command) for command in commands if counts or not counted_pop(command)]
+    if len(pops) < len(commands):
+        return Guard(b"", 0)
     if names == {b"@group"}:
         return None  # a new entry lies above every id that these can name
-    if names <= {b"@pop", b"@move"} and len(ends := set(map(itemgetter(2), commands))) == 1:
-        return ends.pop(), b"%d" % sum(int(c[3]) if c[0] == b"@pop" else 1 for c in commands)
-    return _WHOLE
+    ends = {pop[0] if pop else b"" for pop in pops}
+    if len(ends) > 1 or ends == {b""}:
+        return Guard(b"", 0, counts)
+    return Guard(ends.pop(), sum(pop[1] for pop in pops if pop), counts)

@@ -7,6 +7,7 @@ from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical
 from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.frames import Command, Origin
 from rreplay.core.lanes import Lanes, Strays, trusted
+from rreplay.core.pops import counted_pop
 from rreplay.core.writes import Conflict, Floor, Order, Write
 
 _EXACT = frozenset({b"set", b"del", b"incr", b"incrby", b"@expired", b"@function"})
@@ -236,7 +237,8 @@ class History:
         setter = self._assigned.get(("hash", write.command[2])) if name == b"@hexpire" else None
         if setter and setter.order > write.order and setter.name != b"@hkeep":
             return None
-        if (kind is Kind.TAKE or name == b"@give") and (self.lacking or not self.in_step):
+        unsafe = self.lacking or not self.in_step or (contended and counted_pop(write.command))
+        if (kind is Kind.TAKE or name == b"@give") and unsafe:
             self.skip(write)
             return None
         if kind is Kind.ASSIGN or kind is Kind.ADD:

@@ -2,6 +2,7 @@
 
 from rreplay.core.effects import Kind
 from rreplay.core.frames import Origin
+from rreplay.core.pops import pop_of
 from rreplay.core.writes import Write
 
 Lane = tuple[str, bytes]
@@ -15,8 +16,10 @@ def _lane(write: Write) -> Lane | None:
     name, command = write.name, write.command
     if name in (b"lpush", b"rpush"):
         return "push", name[:1].upper()
-    if name in (b"@give", b"@pop", b"@move"):
-        return "push" if name == b"@give" else "pop", command[2]
+    if name == b"@give":
+        return "push", command[2]
+    if pop := pop_of(command):
+        return "pop", pop[0]
     if name == b"@xadd":
         return "append", b""
     if name == b"@group":

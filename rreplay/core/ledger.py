@@ -13,6 +13,7 @@ from rreplay.core.contests import Contests
 from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
 from rreplay.core.history import History
+from rreplay.core.pops import counted_pop, growth, pop_of, pushed_unseen
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.sweeping import Walk
 from rreplay.core.window import Frames, Rows, Window
@@ -77,6 +78,33 @@ class Ledger:
                     history.unsure = True
         runs = [(db, [c for c in commands if (db, c[1]) not in begun]) for db, commands in selection.runs]
         return Selection(runs, selection.sweeps)
+
+    def _with_exact_pops(self, frame: Frame, selection: Selection, lengths: dict[Key, int]) -> Selection:
+        """`lengths` are of the lists concerned, and follow the frame's commands."""
+        runs: list[Run] = []
+        for db, commands in selection.runs:
+            keys = {key for other, key in lengths if other == db}
+            exact = list(commands) if keys else []
+            beyond = self._pushed_unseen(frame, db, [c for c in exact if c[1] in keys and pop_of(c)])
+            for index, command in enumerate(exact):
+                if (key := command[1]) not in keys:
+                    continue
+                if pop := pop_of(command):
+                    count = min(pop[1], lengths[db, key] - beyond[key])
+                    if count < (1 if counted_pop(command) else pop[1]):
+                        self._history(db, key).in_step = False  # the origin took more than it could have
+                        continue
+                    exact[index] = [b"@pop", key, pop[0], b"%d" % count]
+                lengths[db, key] += growth(exact[index])
+            runs.append((db, exact if beyond else commands))
+        return Selection(runs, selection.sweeps)
+
+    def _pushed_unseen(self, frame: Frame, db: int, pops: list[Command]) -> dict[bytes, int]:
+        new = [pop for pop in pops if not self.contests.get(db, pop[1])]
+        if new and (unseen := self.window.unseen_by(frame)):
+            self.contests.load(db, self.window.contended(unseen, db, new), self.applied)
+        histories = {key: self.contests.get(db, key) for key in map(_key, pops)}
+        return {key: pushed_unseen(h.writes, Stamp.of(frame)) if h else 0 for key, h in histories.items()}
 
     def _refuse_database(self, frame: Frame, db: int, commands: Sequence[Command]) -> None:
         stamp, error = Stamp.of(frame), b"this Redis has only database 0"

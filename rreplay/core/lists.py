@@ -11,6 +11,7 @@ from typing import NamedTuple
 from rreplay.core.effects import Kind
 from rreplay.core.frames import Command
 from rreplay.core.history import History, brings_element
+from rreplay.core.pops import pop_of
 from rreplay.core.steps import Step
 from rreplay.core.writes import Write
 
@@ -37,10 +38,10 @@ def reach(writes: Iterable[Write]) -> int:
         name, command = write.name, write.command
         if name in (b"lpush", b"rpush"):
             depth += len(command) - 2
-        elif name in (b"@pop", b"@move", b"@give"):
-            depth += int(command[3]) if name == b"@pop" else 1
-        elif name == b"@ltake" and command[2][0].lower() in (b"lpop", b"rpop"):
-            depth += int(command[2][2])
+        elif name == b"@give":
+            depth += 1
+        elif pop := pop_of(command):
+            depth += pop[1]
         elif write.effect.family == "list":
             return WHOLE_LIST
     return depth

@@ -15,10 +15,11 @@ from rreplay.core.coalesce import Folds, can_fold, repeats_much
 from rreplay.core.contests import Contests
 from rreplay.core.effects import names_of
 from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
-from rreplay.core.guards import Guard, guards_for
+from rreplay.core.guards import Guard, guards_for, length_in
 from rreplay.core.history import History
 from rreplay.core.inbox import as_ran, in_order
 from rreplay.core.ledger import Ledger, Server
+from rreplay.core.pops import popped_beyond_one
 from rreplay.core.rewind import Half
 from rreplay.core.selection import Selection, Selector
 from rreplay.core.steps import Moment
@@ -120,6 +121,8 @@ class Merger(Ledger):
             self._clock.pass_own(frame.timestamp)
             self.window.unreleased[frame.origin, frame.seq] = frame
             self._enter_ran(frame)
+        if frames and any(guard.counts for guard in self._guards.values()):
+            self._probes = {}  # a length counts only with just the pushes before it
 
     def plan(self, wall_us: int) -> Batch:
         batch, self._now_ms = Batch(), wall_us // 1000
@@ -132,7 +135,7 @@ class Merger(Ledger):
             self._stage(wall_us)
         if self._walks:
             self._walk(batch)
-        elif self._staged and self._guards.keys() <= self._probes.keys():
+        elif self._staged and self._is_probed(batch):
             self._take_staged(batch)
             if not self._is_held(wall_us) and self._guards:
                 self._stage(wall_us)  # a queue's next frames are probed on the way
@@ -141,7 +144,7 @@ class Merger(Ledger):
                 self._catch_up(batch, wall_us)
         if not self._walks:
             for (db, key), guard in self._guards.items():
-                batch.probes.add(db, [b"@probe", key, *guard])
+                batch.probes.add(db, guard.probe(key))
         self._probes = {}
         self.contests.note_strays(batch, self.applied)
         if not (batch.writes or batch.probes or batch.notes):
@@ -298,7 +301,7 @@ class Merger(Ledger):
             if selection.sweeps and self._staged:
                 break
             self._staged.append((frame, selection))
-            commands += sum(len(run[1]) for run in selection.runs) + 1
+            commands += sum(len(run[1]) + popped_beyond_one(run[1]) for run in selection.runs) + 1
             size += unpacked_size(frame)
             if selection.sweeps and not self._has_run(frame):
                 self._sweep_histories(selection.sweeps, ran=False)
@@ -310,7 +313,8 @@ class Merger(Ledger):
         runs = (
             run for frame, selection in self._staged if not self._has_run(frame) for run in selection.runs
         )
-        self._guards = guards_for(run for run in runs if not self.server.lacks(run[0]))
+        can_count = not self.halves and not any(self._has_run(frame) for frame, _ in self._staged)
+        self._guards = guards_for((run for run in runs if not self.server.lacks(run[0])), can_count)
 
     def _must_pull(self, frame: Frame, selection: Selection) -> bool:
         if all(part.plain for part in frame.parts) or site_of(frame.origin) == site_of(self.origin):
@@ -321,9 +325,15 @@ class Merger(Ledger):
         """Another shard of this site wrote it, so any slots that it shares came here with its effects."""
         return site_of(frame.origin) == site_of(self.origin) and shard_of(frame.origin) != self._shard
 
+    def _is_probed(self, batch: Batch) -> bool:
+        mended = ((db, command[1]) for db, commands in batch.mends for command in commands)
+        counted = {key for key, guard in self._guards.items() if guard.counts}
+        return self._guards.keys() <= self._probes.keys() and (not counted or counted.isdisjoint(mended))
+
     def _take_staged(self, batch: Batch) -> None:
         for (db, key), guard in self._guards.items():
-            batch.guards.add(db, [b"@guard", key, *guard, self._probes[db, key]])
+            batch.guards.add(db, guard.check(key, self._probes[db, key]))
+        lengths = {key: length_in(self._probes[key]) for key, guard in self._guards.items() if guard.counts}
         staged, self._staged = self._staged, []
         for frame, selection in staged:
             self._in_flight.append(frame)
@@ -331,6 +341,8 @@ class Merger(Ledger):
             for half in self.halves:
                 if (half.origin, half.seq) == (frame.origin, frame.seq):
                     selection = self._finish_begun(frame, selection, half.has_run(frame), batch)
+            if lengths:
+                selection = self._with_exact_pops(frame, selection, lengths)
             self._enter(frame, selection, None if self._has_run(frame) else batch)
             self.window.enter(frame)
             batch.advanced[frame.origin] = frame.seq

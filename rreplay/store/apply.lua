@@ -152,8 +152,8 @@ end
 
 -- A pop at one end may run while clients push at the other.
 local function probe(key, side, count)
-  if side == '' or call('type', key).ok ~= 'list' then return fingerprint(key, GUARD_ELEMENTS), 0 end
-  local size = call('llen', key)
+  local size = call('type', key).ok == 'list' and call('llen', key) or 0
+  if side == '' or size == 0 then return fingerprint(key, GUARD_ELEMENTS), size end
   local ends = side == 'L' and call('lrange', key, 0, count - 1) or call('lrange', key, -count, -1)
   return digest(ends), size
 end

@@ -124,7 +124,7 @@ def queues_lose_nothing(world):
         assert not any((got + left) - pushed for got in delivered.values()), (
             "a job was delivered twice at a site"
         )
-    if style == "fifo" and len(consumers) == len(producers) == 1 and not world.crash_rate:
+    if style in ("fifo", "counts") and len(consumers) == len(producers) == 1 and not world.crash_rate:
         assert not world.counts["census"], "one producer and one consumer needed a census"
 
 
