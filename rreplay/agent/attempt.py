@@ -238,6 +238,11 @@ class Attempt:
         base = position if heard or kind == GAP else position | {origin: start.get(origin, 0)}
         ran = {origin: start.get(origin, 0)} if kind == REFILL else start
         await self._fill(copy.mine, source.scope, base, ran)
+        if kind in (NEW, REFILL) and (unsettled := set(source.header.unsettled)):
+            # The donor has these frames, but perhaps not what they wrote.
+            for rows in self._index.between({origin: self._refill.since}, {origin: start.get(origin, 0)}):
+                copy.mine.add([row for row in source.scope.rows(rows) if row[:2] in unsettled])
+                await self._pace.rest()
         copy.own_seq = max(start.get(origin, 0), base.get(origin, 0))
         known = True
         if kind in (GAP, RESUME) or (kind == JOIN and any(site_of(o) != site_of(origin) for o in start)):
@@ -336,6 +341,7 @@ class Attempt:
         self._context.clock.observe(header.timestamp_us, wall_us())
         await changes.find(self._now_ms, self._may_have_evicted, self.to_fetch)
         await changes.settle_overwritten()
+        await changes.renew()
 
     async def _infer_deletes(self, missing: KeyTable) -> None:
         """An eviction, a flush that does not replicate and a refused write leave keys missing too."""

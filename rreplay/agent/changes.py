@@ -9,12 +9,12 @@ from xxhash import xxh3_64_intdigest
 from rreplay import rdb
 from rreplay.agent.copying import Copy, touched
 from rreplay.agent.term import Term
-from rreplay.backlog.index import OVERWROTE, RENEWED, REPLACED
+from rreplay.backlog.index import EXPIRED, OVERWROTE, RENEWED, REPLACED
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY, SWEEPS
-from rreplay.core.frames import Frame, unpack_part
-from rreplay.repair.losers import read_values
+from rreplay.core.frames import Command, Frame, unpack_part
+from rreplay.repair.losers import read_deadlines, read_values
 from rreplay.repair.pace import Pace
 
 _LOOKED_BACK_COMMANDS = 2_000_000  # for each origin
@@ -96,12 +96,28 @@ class Changes:
                 by_outcome[outcome if known else _UNKNOWN].append(key)
             await self._copy.keep_losers(db, by_outcome[_UNKNOWN])
             for some in self._copy.large.batches(db, by_outcome[_CHANGED]):
-                await term.submit(partial(self._overwrite, db, some, term.flushes))
+                await term.submit(partial(self._noting, db, [[b"@undo", key] for key in some], term.flushes))
 
-    def _overwrite(self, db: int, keys: list[bytes], flushes: int) -> Batch:
+    async def renew(self) -> None:
+        """A key that outlived the donor's expiry was renewed here, and only a frame can void that expiry."""
+        copy, term = self._copy, self._term
+        for db, keys in copy.to_ship.pages():
+            touches = copy.theirs.find(db, keys).items()
+            expired = [
+                key for key, (_, flags) in touches if flags & (EXPIRED | RENEWED | OVERWROTE) == EXPIRED
+            ]
+            if expired:
+                notes = [
+                    [b"persist", key] if deadline < 0 else [b"@expire", key, b"%d" % deadline]
+                    for key, deadline in await read_deadlines(term.master.node, db, expired)
+                ]
+                await term.submit(partial(self._noting, db, notes, term.flushes))
+            await self._pace.rest()
+
+    def _noting(self, db: int, notes: list[Command], flushes: int) -> Batch:
         batch = Batch()
         if self._term.flushes == flushes:
-            batch.notes.extend_run(db, [[b"@undo", key] for key in keys])
+            batch.notes.extend_run(db, notes)
         return batch
 
     async def _look_back(self, digests: KeyTable, outcomes: KeyTable) -> float:

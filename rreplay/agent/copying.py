@@ -14,7 +14,7 @@ from rreplay.agent.list_merge import Entry, ListMerge
 from rreplay.agent.source import Progress, Source
 from rreplay.agent.term import Term
 from rreplay.backlog.conflicts import VERSION, Record, Side
-from rreplay.backlog.index import EVERY_DATABASE, OVERWROTE, touches
+from rreplay.backlog.index import EVERY_DATABASE, RENEWED, touches
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY
@@ -23,7 +23,7 @@ from rreplay.repair import install
 from rreplay.repair.image import fingerprint, fingerprints
 from rreplay.repair.large import LargeKeys
 from rreplay.repair.losers import Losers, read_values
-from rreplay.repair.verdicts import Action, Terms, Touch, decide
+from rreplay.repair.verdicts import WHOLE, Action, Terms, Touch, decide
 
 _PIECES_PER_BATCH = 4
 _TAKEN = (Action.TAKE, Action.YIELD)
@@ -191,8 +191,9 @@ class Copy:
 
         def current() -> Batch:
             self.hear_own_writes()
-            spared = {key for key, touch in self.mine.find(db, written()).items() if touch[1] & OVERWROTE}
-            batch = build(spared) if spared else ready
+            changed = written()
+            spared = {key for key, touch in self.mine.find(db, changed).items() if touch[1] & WHOLE}
+            batch = build(spared) if changed else ready
             batch.on_sent = sent.set
             return batch
 
@@ -225,7 +226,8 @@ class Copy:
             keys = install.without(keys, names - taken)
 
         def build(spared: set[bytes]) -> Batch:
-            batch = install.key_batch(install.without(keys, spared), shard.dialect, shard.is_cluster)
+            chosen = install.lasting(install.without(keys, spared), self._renewed(keys.db, taken))
+            batch = install.key_batch(chosen, shard.dialect, shard.is_cluster)
             # Overwriting would free a huge value in the foreground.
             for db, key in self.large.huge:
                 if db == keys.db and key in taken and key not in spared:
@@ -233,6 +235,13 @@ class Copy:
             return batch
 
         await self._write(keys.db, taken, since, build)
+
+    def _renewed(self, db: int, keys: set[bytes]) -> set[bytes]:
+        """The donor's deadline could end these before they are fetched again, and so at every site."""
+        found = self.mine.find(db, list(keys)) if self.mine and not self.terms.final else {}
+        renewed = {key for key, (_, flags) in found.items() if flags & RENEWED}
+        self.raced.add([(db, key, 0, 0) for key in renewed])
+        return renewed
 
     async def _copy_piece(self, piece: rdb.Piece) -> None:
         shard, db, key = self._term.tail.shard, piece.db, piece.key
@@ -266,6 +275,7 @@ class Copy:
                     for v in await read_values(self._term.master.node, db, [staging])
                 ]
             taken = await self._settle(db, {key: value}, lambda _: lost[0] if lost else None)
+            piece.deadline_ms = None if self._renewed(db, taken) else piece.deadline_ms
             await self._write(
                 db,
                 taken,

@@ -13,7 +13,7 @@ from rreplay.core.partial import suits_merge
 
 VERSION = 1
 EVERY_DATABASE = -1
-OVERWROTE, RENEWED, DELETED, REPLACED, BARS_MERGE = 1, 2, 4, 8, 16
+OVERWROTE, RENEWED, DELETED, REPLACED, BARS_MERGE, DERIVED, EXPIRED = (1 << bit for bit in range(7))
 
 _ROWS_PER_PAGE = 2000
 _SCHEMA = """
@@ -25,6 +25,8 @@ _FLAGS = {
     + RENEWED * (name.lower() in (b"@expire", b"persist"))
     + DELETED * (name.lower() == b"del")
     + REPLACED * (name in (b"@snap", b"@pull"))
+    + DERIVED * (effect.kind is Kind.DERIVE)
+    + EXPIRED * (name == b"@expired")
     + BARS_MERGE * (not suits_merge(name))
     for name, effect in EFFECTS.items()
 }

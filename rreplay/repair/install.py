@@ -27,6 +27,17 @@ def without(keys: rdb.Keys, skipped: Collection[bytes]) -> rdb.Keys:
     return rdb.Keys(keys.db, keys.rdb_version, strings, bodies)
 
 
+def lasting(keys: rdb.Keys, names: Collection[bytes]) -> rdb.Keys:
+    """With no deadline for those named."""
+    if not names:
+        return keys
+    strings, bodies = (
+        [(key, value, None if key in names else deadline) for key, value, deadline in entries]
+        for entries in (keys.strings, keys.bodies)
+    )
+    return rdb.Keys(keys.db, keys.rdb_version, strings, bodies)
+
+
 def key_batch(keys: rdb.Keys, dialect: rdb.Dialect, is_cluster: bool) -> Batch:
     batch = Batch()
     if not dialect.loads(version := keys.rdb_version):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rreplay.backlog.tables import open_database
 from rreplay.rdb import RdbError
@@ -34,22 +34,31 @@ class Loser(NamedTuple):
     size: int
 
 
-async def read_values(node: Node, db: int, keys: list[bytes]) -> list[Value]:
-    """Of those keys that exist."""
-    values: list[Value] = []
+async def _read(node: Node, db: int, keys: list[bytes], names: tuple[str, ...]) -> list[Any]:
+    """The replies to those commands, for each key in turn."""
+    replies: list[Any] = []
     with closing(await Connection.open(node)) as connection:
         if db:
             await connection.call("SELECT", db)
         for at in range(0, len(keys), _KEYS_PER_PIPELINE):
             some = keys[at : at + _KEYS_PER_PIPELINE]
-            replies = await connection.pipeline(
-                [(name, key) for key in some for name in ("PEXPIRETIME", "DUMP")]
-            )
-            if error := next((reply for reply in replies if isinstance(reply, RedisError)), None):
-                raise error
-            found = zip(some, replies[1::2], replies[::2], strict=True)
-            values += [(db, key, payload, max(-1, deadline)) for key, payload, deadline in found if payload]
-    return values
+            replies += await connection.pipeline([(name, key) for key in some for name in names])
+    if error := next((reply for reply in replies if isinstance(reply, RedisError)), None):
+        raise error
+    return replies
+
+
+async def read_values(node: Node, db: int, keys: list[bytes]) -> list[Value]:
+    """Of those keys that exist."""
+    replies = await _read(node, db, keys, ("PEXPIRETIME", "DUMP"))
+    found = zip(keys, replies[1::2], replies[::2], strict=True)
+    return [(db, key, payload, max(-1, deadline)) for key, payload, deadline in found if payload]
+
+
+async def read_deadlines(node: Node, db: int, keys: list[bytes]) -> list[tuple[bytes, int]]:
+    """Of those keys that exist; -1 is none."""
+    found = zip(keys, await _read(node, db, keys, ("PEXPIRETIME",)), strict=True)
+    return [(key, deadline) for key, deadline in found if deadline >= -1]
 
 
 class Losers:

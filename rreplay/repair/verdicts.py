@@ -3,7 +3,9 @@
 import enum
 from typing import NamedTuple
 
-from rreplay.backlog.index import OVERWROTE
+from rreplay.backlog.index import DELETED, DERIVED, OVERWROTE, RENEWED
+
+WHOLE = OVERWROTE | DERIVED  # a copy that such a write left needs nothing of the donor's
 
 Touch = tuple[int, int] | None
 """The timestamp and flags of a key's writes in the frames that only one side has applied."""
@@ -35,8 +37,10 @@ def decide(terms: Terms, here: bool, there: bool, mine: Touch, theirs: Touch) ->
         if mine:
             return Action.KEEP
         return Action.TAKE if theirs else Action.YIELD if terms.blind else Action.KEEP
-    if mine and mine[1] & OVERWROTE:
+    if mine and mine[1] & WHOLE:
         return Action.KEEP
+    if mine and mine[1] & RENEWED and here and not there and theirs and not theirs[1] & DELETED:
+        return Action.KEEP  # it expired there, and this may be the only copy
     if not here:
         return Action.FORGET if terms.intact and not (mine or theirs or terms.blind) else Action.TAKE
     if theirs or (terms.blind and not terms.group_wins):

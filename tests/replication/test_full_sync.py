@@ -3,9 +3,10 @@
 import contextlib
 import shutil
 import threading
+import time
 
 import pytest
-from sync_kit import every_type, fill, report, stamped, wait_live, wait_syncs
+from sync_kit import behind_the_stream, every_type, fill, report, stamped, wait_live, wait_syncs
 
 from rreplay.lab import dump, wait_until
 
@@ -229,6 +230,23 @@ def test_writes_arrive_after_the_backlog_of_redis_overflowed(new_pair):
     assert b.client().mget("both-set", "set-and-deleted", "set-at-b") == [b"a", b"a", b"b"]
     assert not b.client().exists("unknown")
     assert losers(a) == {("unknown", "recovery")}
+
+
+def test_a_renewal_that_no_agent_read_outlives_the_expiry_at_a_peer(new_pair):
+    a, b = group = new_pair(a=SMALL_BACKLOG)
+    deadline_ms = time.time_ns() // 10**6 + 3_600_000
+    stamped(a, f"SET session 1 PXAT {deadline_ms}")
+    group.wait_equal()
+    a.agent.stop()
+    a.client().pexpireat("session", deadline_ms + 1000)
+    overflow_backlog(a)
+    behind_the_stream(b, "PEXPIRE", "session", 1)
+    wait_until(lambda: not b.client().exists("session"))
+    stamped(b, "SET marker 1")
+    a.agent.start()
+    wait_syncs(a, "resume")
+    group.wait_equal()
+    assert b.client().pexpiretime("session") == deadline_ms + 1000
 
 
 @pytest.mark.parametrize("answer", ["--confirm-deletes", "--refuse-deletes"])

@@ -7,7 +7,7 @@ import pytest
 
 from rreplay import rdb
 from rreplay.backlog import Backlog
-from rreplay.backlog.index import DELETED, KeyIndex
+from rreplay.backlog.index import DELETED, DERIVED, EXPIRED, OVERWROTE, RENEWED, KeyIndex
 from rreplay.core.frames import ALL_SLOTS, Frame, pack_part
 from rreplay.core.reports import Report
 from rreplay.core.routing import KeyRules
@@ -16,6 +16,7 @@ from rreplay.repair import standing
 from rreplay.repair.image import Image, fingerprint
 from rreplay.repair.parcels import Parcels, unpack_contents
 from rreplay.repair.scope import Scope
+from rreplay.repair.verdicts import Action, Terms, decide
 
 EVERYTHING = Scope(ALL_SLOTS, KeyRules(), ("a",))
 MARK = b"m" * 40
@@ -103,7 +104,7 @@ def test_one_site_founds_and_sites_with_data_join_one_at_a_time(phases, winners,
 def test_parcels_begun_while_the_image_arrives_are_those_of_the_whole_image(tmp_path):
     records = b"".join(b"\x00\x06%06d\x3c%060d" % (n, n) for n in range(20_000))
     data = b"REDIS0010" + records + b"\xff" + bytes(8)
-    sieves, stream = [Scope(ALL_SLOTS, KeyRules(), ("a",))], b"$%d\r\n%b" % (len(data), data)
+    sieves, stream = [EVERYTHING], b"$%d\r\n%b" % (len(data), data)
 
     async def arrive(image, parcels):
         async with asyncio.TaskGroup() as tasks:
@@ -119,3 +120,16 @@ def test_parcels_begun_while_the_image_arrives_are_those_of_the_whole_image(tmp_
         assert parcels[1:] == list(filter(None, Parcels(image, sieves, 0, parcels[0].steps, None)))
     keys = [key for parcel in parcels for keys in unpack_contents(parcel.body) for key, _, _ in keys.strings]
     assert len(parcels) > 2 and keys == [b"%06d" % n for n in range(20_000)]
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "expected"),
+    [
+        (DERIVED, 0, Action.KEEP),
+        (RENEWED, OVERWROTE | EXPIRED, Action.KEEP),
+        (RENEWED, OVERWROTE | DELETED, Action.YIELD),
+        (0, OVERWROTE | EXPIRED, Action.YIELD),
+    ],
+)
+def test_a_refill_keeps_the_only_copy_of_what_a_client_derived_or_renewed(mine, theirs, expected):
+    assert decide(Terms(True, True), True, False, (2, mine), (1, theirs)) is expected
