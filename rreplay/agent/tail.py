@@ -23,7 +23,7 @@ from rreplay.store.shard import LEASE_S, LeaseLost, Shard
 
 _BLIND_S = 10.0
 _FLOOD_COMMANDS, _FLOOD_S = 2000, 0.02  # 100,000 a second
-_REST_S = 0.005
+_REST_S = 0.008
 _RESEAL_S, _RESEAL_BYTES = 0.05, 256 * 1024
 _MOST_UNREAD = 30  # fewer than the listener keeps marks of
 _FULL_READ_BYTES = 200_000

@@ -169,10 +169,7 @@ class Ledger:
             names = names_of(commands)
             if b"@evicted" in names and batch is not None and not self.server.eviction.startswith("allkeys"):
                 commands = self._without_evictions(commands)
-            contended = self.window.contended(unseen, db, commands) if unseen else set()
-            contended |= self.window.swept(frame, db, commands)
-            if histories := self.contests.histories.get(db):
-                contended |= histories.keys() & map(_key, commands)
+            contended = self._contended(frame, unseen, db, commands)
             if not names.isdisjoint(_SPECIAL):
                 contended |= self._special_keys(db, commands, contended, batch is None)
             if contended:
@@ -183,6 +180,16 @@ class Ledger:
                 batch.causes.append((frame, db, commands))
                 if not names.isdisjoint(READS_OTHER_KEYS):
                     self._derived += [(db, c[1], c[2]) for c in commands if c[0] in READS_OTHER_KEYS]
+
+    def _contended(self, frame: Frame, unseen: Position, db: int, commands: Sequence[Command]) -> set[bytes]:
+        known: set[bytes] = set()
+        if histories := self.contests.histories.get(db):
+            keys = set(map(_key, commands))
+            known = histories.keys() & keys
+            if len(known) == len(keys) and names_of(commands).isdisjoint(READS_OTHER_KEYS):
+                return known  # as a busy queue's are, so the window needs no index
+        concurrent = self.window.contended(unseen, db, commands) if unseen else ()
+        return known.union(concurrent, self.window.swept(frame, db, commands))
 
     def _without_evictions(self, commands: Sequence[Command]) -> list[Command]:
         """A volatile policy could evict only keys with a deadline, which is what an expiry takes."""

@@ -27,7 +27,7 @@ from rreplay.core.sweeping import Walk
 from rreplay.core.window import Frames, Rows, Window
 from rreplay.core.writes import Conflict, Key
 
-BATCH_COMMANDS = 3000
+BATCH_COMMANDS = 5000
 BATCH_BYTES = 1024 * 1024
 
 

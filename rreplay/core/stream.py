@@ -50,7 +50,8 @@ Event = Commands | Cut | Echo
 
 
 def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
-    if all(echo.find(pattern, 0, end) < 0 for pattern in _EXPIRIES):
+    first = echo.find(b"*2\r\n$", 0, end)
+    if first < 0 or all(echo.find(pattern, first, end) < 0 for pattern in _EXPIRIES):
         return []
     db, expired = 0, []
     for command in resp.parse(echo, 0, end):
