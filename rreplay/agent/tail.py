@@ -140,7 +140,7 @@ class Tail:
     def ship(self) -> None:
         if self.capture.stretches:
             self._sealed += self.capture.derive()
-            if self.orphaned or self.may_ship():
+            if self.may_ship():
                 self.capture.release(self._store)
 
     def _store(self, frame: Frame) -> None:
@@ -195,9 +195,9 @@ class Tail:
             stretch.verdicts = stretch.verdicts if stretch.recorded else verdicts
         self.ship()
 
-    async def seal_alone(self) -> None:
+    async def seal_alone(self, may_ship: Callable[[], bool] = lambda: True) -> None:
         """Makes frames of what was received from a master that has been replaced or has no slot left."""
-        capture, self.orphaned = self.capture, True
+        capture, self.orphaned, self.may_ship = self.capture, True, may_ship
         if self.replica.error:
             capture.drop_open_transaction()
         if (last := capture.last_seal) and capture.has_unsealed_writes and not capture.in_transaction:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import sqlite3
+import time
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -128,7 +129,7 @@ class Worker:
             self.problem = problem
 
     async def _serve(self) -> None:
-        seat, name = self.seat, self.master.shard
+        seat, name, began = self.seat, self.master.shard, time.monotonic()
         self.master = self.master._replace(node=seat.node, slots=seat.layout.owned)
         with closing(await Connection.open(seat.node)) as connection, ExitStack() as stack:
             info = await connection.info()
@@ -141,7 +142,7 @@ class Worker:
             stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
             seal = stored.seal if stored else (former and former.newest_seal) or self._saved.load()
-            all_framed = await self._part_with_former(stored, info)
+            all_framed = await self._part_with_former(stored, info, began)
             if seal:
                 await self._await_frames(seal, info)
             may_ship = partial(self._may_ship, seat.node.address)
@@ -231,7 +232,7 @@ class Worker:
         seal = tail and tail.capture.last_seal
         return tail if seal and seal.holder == self._context.agent_id else None
 
-    async def _part_with_former(self, stored: Stored | None, info: dict[str, str]) -> bool:
+    async def _part_with_former(self, stored: Stored | None, info: dict[str, str], since: float) -> bool:
         """Makes frames of what the last master sent and this one lacks. True if it sent all that this has."""
         former = self._own_former()
         capture = former and former.capture
@@ -245,7 +246,9 @@ class Worker:
                 if capture.in_transaction:
                     former.close()
                 if capture.offset >= end:
-                    await former.seal_alone()
+                    await former.seal_alone(lambda: self._rivals.awake_since() <= since)
+                    if not former.may_ship():
+                        raise LeaseLost("another agent may have taken this shard while this one was frozen")
                     self._drains.create_task(self._drain(self._survey.tails.pop(self.master.shard)))
                     return True
             elif stored is None:
