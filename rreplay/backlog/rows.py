@@ -3,23 +3,37 @@
 import functools
 import os
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import msgpack
+import msgspec
 
-from rreplay.core.coalesce import Placed
+from rreplay.core.coalesce import Placed, by_key
+from rreplay.core.frames import Command
 from rreplay.core.writes import Stamp
 
 _LARGEST_COPY = 16 * 1024
-_KEYS_PER_QUERY = 500
+_NOT_COPIED = b""
+_CHUNK = 8  # commands that are stored together
+_FRAME_SHIFT = 28  # a chunk's id is its frame's, and then the place of its first command
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA cache_size = -16000; PRAGMA auto_vacuum = FULL;
 CREATE TABLE frames (id INTEGER PRIMARY KEY, timestamp INTEGER, stamp BLOB);
-CREATE TABLE writes (key BLOB, db INTEGER, frame INTEGER, commands BLOB, PRIMARY KEY (key, db, frame))
-    WITHOUT ROWID;
+CREATE TABLE chunks (id INTEGER PRIMARY KEY, commands BLOB);
+CREATE TABLE writes (hash INTEGER, chunk INTEGER, PRIMARY KEY (hash, chunk)) WITHOUT ROWID;
 """
+_INDEX = f"INSERT OR IGNORE INTO writes SELECT value, ? + key - key % {_CHUNK} FROM json_each(?)"
+_FIND = """SELECT id, commands FROM chunks WHERE id IN
+    (SELECT chunk FROM writes WHERE hash IN (SELECT value FROM json_each(?))) ORDER BY id"""
+
+
+def _hashes(keys: Iterable[bytes]) -> str:
+    """As one argument, so that no row costs a line of Python."""
+    return msgspec.json.encode(list(map(hash, keys))).decode()
 
 
 class DiskRows:
@@ -40,31 +54,41 @@ class DiskRows:
             self._connection.executescript(_SCHEMA)
         return self._connection
 
-    def add(self, stamp: Stamp, db: int, commands: dict[bytes, list[Placed]]) -> None:
-        database, pack = self._database, msgpack.Packer().pack
-        frame = database.execute(
-            "INSERT INTO frames VALUES (NULL, ?, ?)", (stamp.timestamp, pack(stamp))
-        ).lastrowid
-        rows = [
-            (key, db, frame, packed if len(packed := pack(commands[key])) <= _LARGEST_COPY else None)
-            for key in sorted(commands)
-        ]
-        database.executemany("INSERT INTO writes VALUES (?, ?, ?, ?)", rows)
-        self._count += len(rows)
+    def add(self, stamp: Stamp, db: int, commands: Sequence[Command]) -> None:
+        database, pack, listed = self._database, msgpack.Packer().pack, list(commands)
+        row = stamp.timestamp, pack((db, stamp))
+        first = (
+            database.execute("INSERT INTO frames VALUES (NULL, ?, ?)", row).lastrowid or 0
+        ) << _FRAME_SHIFT
+        chunks = []
+        for at in range(0, len(listed), _CHUNK):
+            packed = pack(chunk := listed[at : at + _CHUNK])
+            small = len(packed) <= _LARGEST_COPY
+            chunks.append((first + at, packed if small else pack([[_NOT_COPIED, c[1]] for c in chunk])))
+        database.executemany("INSERT INTO chunks VALUES (?, ?)", chunks)
+        self._count += database.execute(_INDEX, (first, _hashes(map(itemgetter(1), listed)))).rowcount
         self._newest_us = max(self._newest_us, stamp.timestamp)
 
     def find(self, db: int, keys: Collection[bytes]) -> Iterator[tuple[bytes, Stamp, list[Placed] | None]]:
-        ordered = sorted(keys) if self._count else []
-        for at in range(0, len(ordered), _KEYS_PER_QUERY):
-            some = ordered[at : at + _KEYS_PER_QUERY]
-            marks = ",".join("?" * len(some))
-            query = f"SELECT key, frame, commands FROM writes WHERE db = ? AND key IN ({marks})"
-            for key, frame, packed in self._database.execute(query, (db, *some)).fetchall():
-                yield key, self._stamp(frame), packed and msgpack.unpackb(packed)
+        wanted = set(keys)
+        rows = self._database.execute(_FIND, (_hashes(wanted),)).fetchall() if self._count and wanted else []
+        for frame, chunks in groupby(rows, lambda row: row[0] >> _FRAME_SHIFT):
+            their_db, stamp = self._stamp(frame)
+            first = frame << _FRAME_SHIFT
+            found = [
+                entry
+                for start, packed in (chunks if their_db == db else ())
+                for entry in enumerate(msgpack.unpackb(packed), start - first)
+                if entry[1][1] in wanted
+            ]
+            large = {command[1] for _, command in found if command[0] == _NOT_COPIED}
+            for key, placed in by_key(found).items():
+                yield key, stamp, None if key in large else placed
 
-    def _read_stamp(self, frame: int) -> Stamp:
+    def _read_stamp(self, frame: int) -> tuple[int, Stamp]:
         [packed] = self._database.execute("SELECT stamp FROM frames WHERE id = ?", (frame,)).fetchone()
-        return Stamp(*msgpack.unpackb(packed))
+        db, stamp = msgpack.unpackb(packed)
+        return db, Stamp(*stamp)
 
     def forget(self, timestamp: int) -> None:
         """Readers skip forgotten rows, so they are deleted only when the table has doubled."""
@@ -72,8 +96,10 @@ class DiskRows:
             self.clear()
         elif self._count > max(self._purge_at, 50_000):
             old = "SELECT id FROM frames WHERE timestamp <= ?"
+            stale = f">> {_FRAME_SHIFT} IN ({old})"
+            self._database.execute(f"DELETE FROM chunks WHERE id {stale}", (timestamp,))
             self._count -= self._database.execute(
-                f"DELETE FROM writes WHERE frame IN ({old})", (timestamp,)
+                f"DELETE FROM writes WHERE chunk {stale}", (timestamp,)
             ).rowcount
             self._database.execute("DELETE FROM frames WHERE timestamp <= ?", (timestamp,))
             self._purge_at = 2 * self._count

@@ -17,6 +17,7 @@ from rreplay.core.writes import Floor, Key, Write
 MOST_UNSETTLED = 10_000  # beyond this, no more frames are taken until mends catch up
 
 _MOST_RESTING = 10_000
+_MOST_UNCHECKED = 1000
 _WORK_PER_BATCH = 4000  # in writes compared
 _REST_US = 2000  # a hot key's next client write often makes the mend needless
 _REST_PER_WRITE_US = 40
@@ -57,6 +58,7 @@ class Contests:
         self._window = window
         self._resting: dict[Key, History] = {}
         self._queue: list[tuple[int, int, History]] = []
+        self._unchecked: dict[Key, Write] = {}
         self._waiting: set[Key] = set()  # on frames from other sites, so they must not hold frames up
         self._tiebreak = itertools.count()
         self._in_flight: dict[Key, History] = {}
@@ -71,12 +73,21 @@ class Contests:
         """Give these keys histories. Whatever has run on them so far is settled."""
         histories = self.histories.setdefault(db, {})
         new = [key for key in keys if key not in histories]
-        for key, writes in (self._window.writes(db, new) if new else {}).items():
-            history = histories[key] = History(db, key, self._window.floor)
+        self.start(db, self._window.writes(db, new) if new else {}, applied)
+
+    def start(self, db: int, found: dict[bytes, list[Write]], applied: Position) -> None:
+        """`load`, for keys that have no history, with their writes."""
+        for key, writes in found.items():
+            history = self.histories[db][key] = History(db, key, self._window.floor)
             history.load([write for write in writes if write.within(applied)])
             for write in sorted((w for w in writes if not w.within(applied)), key=lambda w: w.order):
                 self._add_in_flight(history, write)
             self.touch(history)
+
+    def check_later(self, db: int, key: bytes, last: Write) -> None:
+        """Of a key that was decided without a history. In a flood of those, only some are checked."""
+        if len(self._unchecked) < _MOST_UNCHECKED:
+            self._unchecked[db, key] = last
 
     def _add_in_flight(self, history: History, write: Write) -> None:
         history.add(write)
@@ -146,11 +157,25 @@ class Contests:
             if history.needed_until > floor.timestamp and len(self._resting) <= _MOST_RESTING:
                 break
             self._retire(batch, self._resting.pop(key), moment)
+        while self._can_check:
+            db, name = key = next(iter(self._unchecked))
+            if not moment.is_own(self._unchecked.pop(key)):
+                continue
+            if known := self.get(db, name):
+                known.must_check = True
+            else:
+                batch.notes.add(db, [b"@check", name])
+                self.counts["check"] += 1
+
+    @property
+    def _can_check(self) -> bool:
+        oldest = next(iter(self._unchecked.values()), None)
+        return oldest is not None and oldest.timestamp <= self._window.floor.timestamp
 
     @property
     def can_retire(self) -> bool:
         oldest = next(iter(self._resting.values()), None)
-        return oldest is not None and oldest.needed_until <= self._window.floor.timestamp
+        return self._can_check or (oldest is not None and oldest.needed_until <= self._window.floor.timestamp)
 
     def _due(self, now_us: int) -> Iterator[History]:
         while self._queue and self._queue[0][0] <= now_us:

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from rreplay.core.batch import Batch
+from rreplay.core.canonical import by_order
 from rreplay.core.coalesce import by_key
 from rreplay.core.contests import Contests
 from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
 from rreplay.core.history import History
 from rreplay.core.pops import counted_pop, growth, pop_of, pushed_unseen
+from rreplay.core.registers import are_registers, decide
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.sweeping import Walk
 from rreplay.core.window import Frames, Rows, Window
@@ -55,6 +57,7 @@ class Ledger:
         self._derived: list[tuple[int, bytes, list[bytes]]] = []
         self._walks: deque[Walk] = deque()
         self._now_ms = 0
+        self._rebuilding = False  # going over frames that have run, so what was decided then is unknown
 
     def _history(self, db: int, key: bytes) -> History:
         self.contests.load(db, (key,), self.applied)
@@ -173,8 +176,10 @@ class Ledger:
             if not names.isdisjoint(_SPECIAL):
                 contended |= self._special_keys(db, commands, contended, batch is None)
             if contended:
-                self.contests.load(db, contended, self.applied)
-                commands = self._enter_contended(Stamp.of(frame), db, commands, contended, batch is None)
+                decides = batch is not None and not self._rebuilding and names.isdisjoint(_SPECIAL)
+                commands = self._enter_contended(
+                    Stamp.of(frame), db, commands, contended, batch is None, decides
+                )
             if batch is not None and commands:
                 batch.frames.extend_run(db, commands)
                 batch.causes.append((frame, db, commands))
@@ -211,11 +216,21 @@ class Ledger:
         return keys
 
     def _enter_contended(
-        self, stamp: Stamp, db: int, commands: Sequence[Command], keys: set[bytes], ran: bool
+        self, stamp: Stamp, db: int, commands: Sequence[Command], keys: set[bytes], ran: bool, decides: bool
     ) -> list[Command]:
-        histories = self.contests.histories[db]
+        histories = self.contests.histories.setdefault(db, {})
         result: list[Command | None] = [None if command[1] in keys else command for command in commands]
-        for key, placed in by_key(enumerate(commands), keys).items():
+        grouped = by_key(enumerate(commands), keys)
+        new = [key for key in keys if key not in histories]
+        earlier = self.window.writes(db, new) if new else {}
+        for key in [key for key in new if are_registers(earlier[key], grouped[key])] if decides else ():
+            writes = earlier.pop(key)
+            for index, command in grouped.pop(key):
+                result[index] = decide(db, write := stamp.write(index, command), writes, self.conflicts)
+            if write.kind is Kind.ASSIGN and any(other.order > write.order for other in writes):
+                self.contests.check_later(db, key, max(writes, key=by_order))
+        self.contests.start(db, earlier, self.applied)
+        for key, placed in grouped.items():
             history = histories[key]
             self.contests.touch(history)
             for index, command in placed:

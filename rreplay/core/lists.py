@@ -6,6 +6,8 @@ is found again by its length and its neighbours, and then counts as one element.
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from itertools import compress, count, filterfalse
+from operator import ne
 from typing import NamedTuple
 
 from rreplay.core.effects import Kind
@@ -48,11 +50,8 @@ def reach(writes: Iterable[Write]) -> int:
 
 
 def _places(elements: list[bytes], anchor: list[bytes]) -> Iterator[int]:
-    return (
-        at
-        for at, first in enumerate(elements)
-        if first == anchor[0] and elements[at : at + len(anchor)] == anchor
-    )
+    starts = compress(count(), map(anchor[0].__eq__, elements))
+    return (at for at in starts if elements[at : at + len(anchor)] == anchor)
 
 
 def _aligned(listed: Ends, mine: Ends) -> tuple[Elements, Elements] | None:
@@ -85,6 +84,9 @@ def expected(listed: Elements, later: list[Write], with_pops: bool) -> Elements:
 
 def _without(elements: Elements, unwanted: Counter[bytes | None]) -> Elements:
     """Takes each from the head, and out of `unwanted`."""
+    if (first := unwanted.total()) == 0 or Counter(elements[:first]).items() == unwanted.items():
+        unwanted.clear()
+        return elements[first:]
     kept = []
     for element in elements:
         if unwanted.get(element):
@@ -108,7 +110,7 @@ def _drop(key: bytes, mine: Elements, extra: Counter[bytes | None]) -> tuple[lis
     for direction, side in zip((b"1", b"-1"), sides, strict=True):
         before = left.copy()
         kept.append(_without(side, left))
-        if dropped := list((before - left).elements()):
+        if dropped := list(_surplus(before, left).elements()):
             commands.append(
                 [b"@drop", key, direction, dropped, b"%d" % (has_middle and 2 * len(side) + _SLACK)]
             )
@@ -116,8 +118,13 @@ def _drop(key: bytes, mine: Elements, extra: Counter[bytes | None]) -> tuple[lis
 
 
 def _common_suffix(a: Elements, b: Elements) -> int:
-    pairs = enumerate(zip(reversed(a), reversed(b), strict=False))
-    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
+    return next(compress(count(), map(ne, reversed(a), reversed(b))), min(len(a), len(b)))
+
+
+def _surplus(a: Counter[bytes | None], b: Counter[bytes | None]) -> Counter[bytes | None]:
+    """`a - b`, with no line of Python for what the two have in common."""
+    differing = filterfalse(b.items().__contains__, a.items())
+    return Counter({element: n - m for element, n in differing if n > (m := b.get(element, 0))})
 
 
 def _reorder(key: bytes, mine: Elements, expected: Elements) -> list[Command]:
@@ -151,7 +158,7 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
     if _MIDDLE in listed and _MIDDLE not in wanted:
         wanted, exact = expected(listed, later, False), False
     have, need = Counter(mine), Counter(wanted)
-    extra, missing = have - need, need - have
+    extra, missing = _surplus(have, need), _surplus(need, have)
 
     # What a move brought here has no name in the window, so nothing can be called gone.
     keeps_extra = bool(extra) and (incomplete or any(write.order not in owed for write in unknown))

@@ -86,7 +86,7 @@ class Merger(Ledger):
 
         It reports only the conflicts of frames after `logged`.
         """
-        self._now_ms, unlogged = wall_us // 1000, list[Conflict]()
+        self._now_ms, self._rebuilding, unlogged = wall_us // 1000, True, list[Conflict]()
         for origin in applied:
             start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
             self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
@@ -106,6 +106,7 @@ class Merger(Ledger):
             self.contests.land()
             self._derived = []
             yield
+        self._rebuilding = False
         self.applied.update(applied)
         self.window.head.update(applied)
         self._derived, self.conflicts, self.homeless = [], unlogged, Counter()

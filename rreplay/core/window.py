@@ -43,7 +43,7 @@ class Frames(Protocol):
 
 
 class Rows(Protocol):
-    def add(self, stamp: Stamp, db: int, commands: dict[bytes, list[Placed]]) -> None: ...
+    def add(self, stamp: Stamp, db: int, commands: Sequence[Command]) -> None: ...
     def find(self, db: int, keys: Collection[bytes]) -> Iterator[tuple[bytes, Stamp, list[Placed] | None]]:
         """None stands for commands that were too large to copy."""
 
@@ -187,7 +187,7 @@ class Window:
                     return True
                 if frame:
                     for db, commands in self._selector.select(frame).runs:
-                        self._rows.add(Stamp.of(frame), db, by_key(enumerate(commands)))
+                        self._rows.add(Stamp.of(frame), db, commands)
                     at_most = None if at_most is None else at_most - frame.count - 10
                 self._in_rows[origin] = seq
         return False
