@@ -15,7 +15,7 @@ from rreplay.core.seals import Verdict
 from rreplay.core.stretches import Stretch
 from rreplay.core.writes import Key
 
-_MOST_WORK = 200_000  # in commands, with ten for each frame: about a tenth of a second
+_MOST_WORK = 200_000  # in commands, with ten for each frame: under a second
 _LEAST_WORK = 200
 _WORK_PER_S = 40_000  # for reported expiries, which never stop coming
 
@@ -70,6 +70,8 @@ def _not_due(
     for frame in _newest_first(backlog, position):
         if work + frame.count + 10 > allowed or len(due) == len(keys):
             break
+        if frame.seq <= stretch.seal.floor.get(frame.origin, 0) and keys <= known | due:
+            break  # below the floor, no mend is still to come
         work += frame.count + 10
         runs = [run for part in frame.parts for run in unpack_part(part)]
         if any(command[0] in SWEEPS for _, commands in runs for command in commands):

@@ -94,7 +94,7 @@ class DiskRows:
         """Readers skip forgotten rows, so they are deleted only when the table has doubled."""
         if timestamp >= self._newest_us:
             self.clear()
-        elif self._count > max(self._purge_at, 50_000):
+        elif self._count > max(self._purge_at, 10_000):
             old = "SELECT id FROM frames WHERE timestamp <= ?"
             stale = f">> {_FRAME_SHIFT} IN ({old})"
             self._database.execute(f"DELETE FROM chunks WHERE id {stale}", (timestamp,))

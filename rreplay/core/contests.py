@@ -19,6 +19,7 @@ MOST_UNSETTLED = 10_000  # beyond this, no more frames are taken until mends cat
 _MOST_RESTING = 10_000
 _MOST_UNCHECKED = 1000
 _WORK_PER_BATCH = 4000  # in writes compared
+_WORK_PER_KEY = 10
 _REST_US = 2000  # a hot key's next client write often makes the mend needless
 _REST_PER_WRITE_US = 40
 _REST_PER_KILOBYTE_US = 200
@@ -58,6 +59,7 @@ class Contests:
         self._window = window
         self._resting: dict[Key, History] = {}
         self._queue: list[tuple[int, int, History]] = []
+        self._probed: list[History] = []  # they come next, while what was read is fresh
         self._unchecked: dict[Key, Write] = {}
         self._waiting: set[Key] = set()  # on frames from other sites, so they must not hold frames up
         self._tiebreak = itertools.count()
@@ -134,10 +136,15 @@ class Contests:
 
     @property
     def next_due_us(self) -> int | None:
-        return self._queue[0][0] if self._queue else None
+        return 0 if self._probed else self._queue[0][0] if self._queue else None
 
     def is_crowded(self, now_us: int) -> bool:
-        return len(self.unsettled) - len(self._waiting) > MOST_UNSETTLED and self._queue[0][0] <= now_us
+        due_us = self.next_due_us
+        return (
+            len(self.unsettled) - len(self._waiting) > MOST_UNSETTLED
+            and due_us is not None
+            and due_us <= now_us
+        )
 
     def oldest_floor(self) -> Floor:
         owing = (h for h in self._resting.values() if h.unchecked or h.must_check)
@@ -145,10 +152,14 @@ class Contests:
         return min((self._window.floor, *floors), key=lambda floor: floor.timestamp)
 
     def plan(self, batch: Batch, moment: Moment, now_us: int) -> None:
-        work = 0
-        for history in self._due(now_us):
+        work, moment = 0, moment._replace(unsettled=len(self.unsettled))
+        probed, self._probed = self._probed, []
+        for history in probed:
             self._plan_key(batch, history, moment, now_us)
-            work += len(history.writes) + 2
+            work += len(history.writes) + _WORK_PER_KEY
+        for history in self._due(now_us) if work <= _WORK_PER_BATCH else ():
+            self._plan_key(batch, history, moment, now_us)
+            work += len(history.writes) + _WORK_PER_KEY
             if work > _WORK_PER_BATCH:
                 break
         floor = self._window.floor
@@ -194,7 +205,7 @@ class Contests:
         if step is SETTLED and history.writes and history.writes[-1].kind in (Kind.PUSH, Kind.TAKE):
             rest_us += _REST_OF_CALM_QUEUE_US
         backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << min(history.failures, 10)) if history.failures else 0
-        history.rested_us = now_us + (1 if step.probe else max(rest_us, backoff_us))
+        history.rested_us = now_us + max(rest_us, backoff_us)
         answered = step.note and step.note[0] in (b"@census", b"@snap")
         if step is SETTLED or step.waiting or answered or _has_conformed(history, conformed):
             self.unanswered.pop((db, key), None)
@@ -210,6 +221,10 @@ class Contests:
                 self._resting[db, key] = history
             return
         self._take(batch, history, step)
+        if step.probe:
+            history.due_us = -1  # in no heap entry
+            self._probed.append(history)
+            return
         self._schedule(
             history, history.rested_us + (_WAIT_US + len(self._waiting) * _WAIT_PER_KEY_US) * step.waiting
         )

@@ -1,6 +1,7 @@
 """What a worker knows about one contended key: its writes, and the order in which they ran here."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical
@@ -20,62 +21,72 @@ Content = bytes | list[Any]
 """A value as DUMP gives it, or a list's `Ends`."""
 
 
+@dataclass(slots=True, eq=False)
 class History:
-    def __init__(self, db: int, key: bytes, floor: Floor) -> None:
-        self.db, self.key, self.floor = db, key, floor
-        self.writes: list[Write] = []
-        self.ran: list[Write] = []
-        self.in_flight: list[Write] = []  # they run after any local write that is yet to be heard of
-        self.replayable_after = 0  # an overwrite before this has lost some of its followers
-        self.needed_until = 0  # the timestamp of the last write that makes this history matter
-        self.contender: Write | None = None  # the later of the last concurrent pair
-        self.unchecked = False
-        self.must_check = False  # even if the contender is another site's
-        self.lacking = False  # the copy here is not what `ran` says
-        self.unsure = False  # after a restart, concurrent writes may have run in any order
-        self.displaced = False  # so the start may have run over later writes
-        self.owes_snapshot = False
-        self.outlived = False  # another site's notice found a copy here that was not due
-        self.held: list[Write] = []  # made on a copy that has expired here, so most likely dead
-        self.held_until_ms = 0
-        self.doomed: Write | None = (
-            None  # the increment for which the agent set a deadline, and that deadline
-        )
-        self.doomed_at = b""
-        # For a client's renewal or increment, a list that starts with what had run, and how far.
-        self.ran_before: dict[Order, tuple[list[Write], int]] = {}
-        self._deadline = b""  # as the script last found it
-        self._tentative = 0, False  # the length of the mend in flight, and `lacking` before it
-        self.failures = 0
-        self.gave_up_ms = 0  # on an answer to its request for a snapshot
-        self.due_us = 0
-        self.rested_us = 0
-        self.waiting_since_us = 0
+    db: int
+    key: bytes
+    floor: Floor
+    writes: list[Write] = field(default_factory=list)
+    ran: list[Write] = field(default_factory=list)
+    in_flight: list[Write] = field(default_factory=list)  # they run after any local write yet to be heard of
+    replayable_after: int = 0  # an overwrite before this has lost some of its followers
+    needed_until: int = 0  # the timestamp of the last write that makes this history matter
+    contender: Write | None = None  # the later of the last concurrent pair
+    unchecked: bool = False
+    must_check: bool = False  # even if the contender is another site's
+    lacking: bool = False  # the copy here is not what `ran` says
+    unsure: bool = False  # after a restart, concurrent writes may have run in any order
+    displaced: bool = False  # so the start may have run over later writes
+    owes_snapshot: bool = False
+    failures: int = 0
+    gave_up_ms: int = 0  # on an answer to its request for a snapshot
+    due_us: int = 0
+    rested_us: int = 0
 
-        self.in_step = True  # a queue is in the order that its next pop expects
-        self.astray = False  # it skipped a pop or kept its own order, and no census has mended that
-        self.said_astray = False
-        self.owes_census = False
-        self.owed: list[Write] = []  # moves and replacements whose element never arrived
-        self.conformed: Write | None = None
-        self.depth = 0  # how much more of a long list the next census shows
-        self.content: Content | None = None  # as of the last probe, with its fingerprint
-        self.fingerprint = b""  # empty if the probe read only a stream's top id
-        # Of a mend in flight that `ran` will not show: the length of `ran` before it, and what it removes.
-        self.mending: tuple[int, set[Cell]] | None = None
+    # Expiry
+    outlived: bool = False  # another site's notice found a copy here that was not due
+    held: list[Write] = field(default_factory=list)  # made on a copy that has expired here
+    held_until_ms: int = 0
+    doomed: Write | None = None  # the increment for which the agent set a deadline
+    doomed_at: bytes = b""
+    # For a client's renewal or increment, a list that starts with what had run, and how far.
+    ran_before: dict[Order, tuple[list[Write], int]] = field(default_factory=dict)
+    _deadline: bytes = b""  # as the script last found it
+    _tentative: tuple[int, bool] = (0, False)  # the length of the mend in flight, and `lacking` before it
+
+    # Queues
+    in_step: bool = True  # a queue is in the order that its next pop expects
+    astray: bool = False  # it skipped a pop or kept its own order, and no census has mended that
+    said_astray: bool = False
+    waiting_since_us: int = 0
+    owes_census: bool = False
+    owed: list[Write] = field(default_factory=list)  # moves and replacements whose element never arrived
+    conformed: Write | None = None
+    depth: int = 0  # how much more of a long list the next census shows
+    content: Content | None = None  # as of the last probe, with its fingerprint
+    fingerprint: bytes = b""  # empty if the probe read only a stream's top id
+    # Of a mend in flight that `ran` will not show: the length of `ran` before it, and what it removes.
+    mending: tuple[int, set[Cell]] | None = None
+
+    # Indexes of `writes`
+    strays: Strays = field(init=False)
+    _top: Write | None = field(init=False)
+    _assigned: dict[tuple[str, Cell], Write] = field(init=False)
+    _last: dict[Origin, Write] = field(init=False)
+    _last_change: dict[Origin, Write] = field(init=False)
+    _census: Write | None = field(init=False)
+    _family: str = field(init=False)
+    _implied: Write | None = field(init=False)
+    _notices: dict[Origin, Write] = field(init=False)
+    _lanes: Lanes = field(init=False)
+
+    def __post_init__(self) -> None:
         self._forget()
 
     def _forget(self) -> None:
-        self._top: Write | None = None
-        self._assigned: dict[tuple[str, Cell], Write] = {}
-        self._last: dict[Origin, Write] = {}
-        self._last_change: dict[Origin, Write] = {}
-        self._census: Write | None = None
-        self._family = ""
-        self._implied: Write | None = None
-        self._notices: dict[Origin, Write] = {}
-        self._lanes = Lanes()
-        self.strays: Strays = {}
+        self._top = self._census = self._implied = None
+        self._assigned, self._last, self._last_change, self._notices, self.strays = {}, {}, {}, {}, {}
+        self._family, self._lanes = "", Lanes()
 
     def load(self, writes: list[Write]) -> None:
         """Start from writes that are known to have settled."""

@@ -160,7 +160,8 @@ def _has_failed(history: History, snapshot: Write) -> bool:
 
 
 def _may_be_displaced(start: Write, history: History) -> bool:
-    return start.kind is not Kind.OVERWRITE or any(map(start.concurrent, history.writes))
+    """By a concurrent write, or by a mend of earlier ones that raced with it just before the restart."""
+    return start.kind is not Kind.OVERWRITE or len(history.writes) > 1
 
 
 def _only_cells(writes: list[Write]) -> bool:

@@ -19,6 +19,7 @@ from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Write
 
 _PATIENCE_US = 1_000_000  # before a site that did not consume last ships a census itself
+_PATIENCE_PER_KEY_US = 2000
 
 
 def is_queue(right: Canonical) -> bool:
@@ -64,7 +65,8 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
     history.waiting_since_us = history.waiting_since_us or now_us
     takes = [w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"]
     leads = (disputed and moment.is_own((takes or later)[-1])) or (history.astray and history.owed)
-    if not (leads or history.owes_census or now_us - history.waiting_since_us > _PATIENCE_US):
+    patience_us = _PATIENCE_US + moment.unsettled * _PATIENCE_PER_KEY_US
+    if not (leads or history.owes_census or now_us - history.waiting_since_us > patience_us):
         return WAITING
     return Step(note=_census(history, right))
 

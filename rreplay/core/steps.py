@@ -13,6 +13,7 @@ class Moment(NamedTuple):
     now_ms: int
     stable: Position
     floor: Floor
+    unsettled: int = 0  # keys here, and so about as many at the other sites
 
     def is_own(self, write: Write) -> bool:
         """Another shard of this site wrote the key before its slot came here."""
