@@ -107,6 +107,7 @@ def _restore(command: Command, dialect: rdb.Dialect) -> Command:
 
 class Reply(NamedTuple):
     refused: set[Key]  # changed since their probe
+    disordered: set[Key]  # lists that changed too much to be reordered
     survived: set[Key]  # told to expire, but not due here
     mismatched: dict[Key, bool]  # differ from a check; whether they exist here
     renewed: list[tuple[Key, bytes, bytes]]  # had an unexpected deadline: that one, and any that did not run
@@ -118,11 +119,13 @@ class Reply(NamedTuple):
 
     @classmethod
     def parse(cls, events: list[Command]) -> "Reply":
-        reply = cls(set(), set(), {}, [], {}, {})
+        reply = cls(set(), set(), set(), {}, [], {}, {})
         for what, db, key, *detail in events:
             match what:
                 case b"refused":
                     reply.refused.add((db, key))
+                case b"disordered":
+                    reply.disordered.add((db, key))
                 case b"survived":
                     reply.survived.add((db, key))
                 case b"mismatch":

@@ -16,6 +16,7 @@ from rreplay.core.writes import Write
 WHOLE = (Kind.OVERWRITE, Kind.DERIVE)
 RESETS = (*WHOLE, Kind.SNAPSHOT, Kind.NOTICE)
 _MARKS = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS, Kind.SIGNAL)
+_OVERDUE = 2**52 - 1  # the apply script's stand-in for a deadline that has passed
 _NOTICES_TRIED = 4  # per origin, newest first; older ones end nothing that a newer one would not
 
 by_order = attrgetter("order")
@@ -48,8 +49,26 @@ def living(ordered: list[Write]) -> Living:
     if not notices:
         return Living(overwrite, [], writes)
     void = {name for w in ordered if w.command[0] == b"@kept" for name in w.command[2:]}
-    ended = _standing([n for n in notices if not void or name_of(n) not in void], changes)
+    notices = [n for n in notices if not void or name_of(n) not in void]
+    if snapshots := [w for w in ordered if w.kind is Kind.SNAPSHOT]:
+        notices = [n for n in notices if not any(_shows_renewal(s, n, ordered) for s in snapshots)]
+    ended = _standing(notices, changes)
     return Living(overwrite, ended, _survivors(writes, ended) if ended else writes)
+
+
+def _shows_renewal(snapshot: Write, notice: Write, ordered: list[Write]) -> bool:
+    """A recovery ships the key in place of writes that no agent read, a renewal among them."""
+    if notice.name != b"@expired" or not snapshot.concurrent(notice):
+        return False
+    if not int(notice.command[2]) < (deadline_of(snapshot.command) or 0) < _OVERDUE:
+        return False
+    # Otherwise the writes tell whether that deadline is of the same copy, and whether it won.
+    others = (w for w in ordered if w.kind is not Kind.SNAPSHOT and w is not notice)
+    return not any(
+        (w.kind is Kind.NOTICE and snapshot.covers(w))
+        or (deadline_of(w.command) is not None and not (snapshot.covers(w) and notice.covers(w)))
+        for w in others
+    )
 
 
 def living_for(write: Write, ordered: list[Write]) -> Living:

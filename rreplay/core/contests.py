@@ -86,6 +86,14 @@ class Contests:
                 self._add_in_flight(history, write)
             self.touch(history)
 
+    def reopen(self) -> None:
+        """The window's floor has gone down, for a frame that had not seen writes which histories lack."""
+        floor = self._window.floor
+        for db, histories in self.histories.items():
+            above = [key for key, history in histories.items() if history.floor.is_above(floor)]
+            for key, writes in (self._window.writes(db, above) if above else {}).items():
+                histories[key].reopen(floor, writes)
+
     def check_later(self, db: int, key: bytes, last: Write) -> None:
         """Of a key that was decided without a history. In a flood of those, only some are checked."""
         if len(self._unchecked) < _MOST_UNCHECKED:

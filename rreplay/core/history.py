@@ -63,6 +63,8 @@ class History:
     owed: list[Write] = field(default_factory=list)  # moves and replacements whose element never arrived
     conformed: Write | None = None
     depth: int = 0  # how much more of a long list the next census shows
+    disordered: bool = False  # it failed to take a census's order, maybe deeper than later ones reach
+    buried: int = 0  # the elements pushed by writes that were forgotten before the list settled
     content: Content | None = None  # as of the last probe, with its fingerprint
     fingerprint: bytes = b""  # empty if the probe read only a stream's top id
     # Of a mend in flight that `ran` will not show: the length of `ran` before it, and what it removes.
@@ -123,6 +125,19 @@ class History:
         self.trim(floor)
         self.ran = [write for write in (start, *rest) if write and not write.within(floor.position)]
 
+    def reopen(self, floor: Floor, writes: list[Write]) -> None:
+        """Take in the settled writes between this lower floor and the one until now."""
+        older = sorted((write for write in writes if write.within(self.floor.position)), key=by_order)
+        newer, ran, conformed, in_step = self.writes, self.ran, self.conformed, self.in_step
+        self.floor = floor
+        self.load(older)
+        for write in newer:
+            self.add(write)
+        if self.mending:
+            self.mending = self.mending[0] + len(self.ran), self.mending[1]
+        self.ran += ran
+        self.conformed, self.in_step = conformed or self.conformed, in_step
+
     def since_reset(self) -> tuple[Write | None, list[Write]]:
         return since_reset(self.ran)
 
@@ -144,6 +159,9 @@ class History:
             and not census.within(floor.position)
         ):
             kept = self.in_step, self.conformed
+            self.buried += sum(
+                len(w.command) - 2 for w in self.writes if w.within(floor.position) and w.kind is Kind.PUSH
+            )
             self.trim(floor)
             self.in_step, self.conformed = kept
 

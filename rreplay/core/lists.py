@@ -150,6 +150,7 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
     exact = not disputed and not unknown and all(write.name != b"@ltake" for write in takes)
     aligned = _aligned(Ends(*census.command[2] or ([], 0, [])), content)
     if aligned is None:
+        history.disordered = True
         history.depth, history.owes_census, history.astray = history.depth * 4 + MARGIN, True, True
         return Step()
     listed, mine = aligned
@@ -175,6 +176,7 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
         wanted = _without(wanted, missing.copy())
     history.owes_census = keeps_extra or bool(missing and not credit)
     history.astray = bool(takes and not exact)
+    history.disordered |= keeps_extra
     if keeps_extra or mine == wanted:
         return Step(commands)
     return Step([*commands, *_reorder(key, mine, wanted)])

@@ -92,7 +92,7 @@ class Merger(Ledger):
             self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
         for frame in as_ran(self._frames, dict(self.applied), applied, self._shard):
             self._clock.pass_own(frame.timestamp)
-            self.window.reopen(frame)  # the stored floor may be from before this frame reopened it
+            self._reopen(frame)  # the stored floor may be from before this frame reopened it
             if shard_of(frame.origin) == self._shard:
                 self._enter_ran(frame)
             elif selection := self._if_needed(frame):
@@ -168,6 +168,8 @@ class Merger(Ledger):
             self._history(db, key).withdraw(deadline, spared)
         for db, key in reply.refused:
             self._history(db, key).refuse()
+        for db, key in reply.disordered:
+            self._history(db, key).disordered = True
         for db, key in reply.survived:
             self._history(db, key).outlived = True
         for (db, key), exists in reply.mismatched.items():
@@ -338,7 +340,7 @@ class Merger(Ledger):
         staged, self._staged = self._staged, []
         for frame, selection in staged:
             self._in_flight.append(frame)
-            self.window.reopen(frame)
+            self._reopen(frame)
             for half in self.halves:
                 if (half.origin, half.seq) == (frame.origin, frame.seq):
                     selection = self._finish_begun(frame, selection, half.has_run(frame), batch)
@@ -347,6 +349,12 @@ class Merger(Ledger):
             self._enter(frame, selection, None if self._has_run(frame) else batch)
             self.window.enter(frame)
             batch.advanced[frame.origin] = frame.seq
+
+    def _reopen(self, frame: Frame) -> None:
+        floor = self.window.floor
+        self.window.reopen(frame)
+        if self.window.floor is not floor:
+            self.contests.reopen()
 
     def _walk(self, batch: Batch) -> None:
         walk = self._walks[0]

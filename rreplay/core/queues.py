@@ -57,7 +57,10 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
         history.conformed = census
     if not (disputed or history.astray or history.owes_census or history.owed):
         history.waiting_since_us = 0
-        return SETTLED
+        buried, history.buried = history.buried * history.disordered, 0
+        history.disordered = False
+        history.depth += buried
+        return Step(note=_census(history, right)) if buried else SETTLED
 
     if census:
         history.trim_below(census, moment.floor)
@@ -90,11 +93,12 @@ def defers_to_consumer(history: History, right: Canonical, moment: Moment) -> bo
 
 
 def may_hold_taken(history: History, right: Canonical, moment: Moment) -> bool:
-    """A snapshot would bring back what another site's client took, if this copy has skipped the pop."""
+    """Until a consumer has answered the census, a snapshot could bring back what it took."""
     census = right.census
-    if not census or not moment.is_own(census) or census.within(moment.stable):
+    if not census or census.within(moment.stable):
         return False
-    return any(write.kind is Kind.TAKE and not moment.is_own(write) for write in history.writes)
+    takers = {w.origin for w in history.writes if w.kind is Kind.TAKE and not moment.is_own(w)}
+    return bool(takers - {census.origin})
 
 
 def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:

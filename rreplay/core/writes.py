@@ -74,6 +74,9 @@ class Floor(NamedTuple):
     timestamp: int
     position: Position
 
+    def is_above(self, other: "Floor") -> bool:
+        return any(seq > other.position.get(origin, 0) for origin, seq in self.position.items())
+
 
 class Conflict(NamedTuple):
     db: int

@@ -395,7 +395,10 @@ special['@reorder'] = function(c)
   local key, depths = c[2], {}
   for i, change in ipairs(c[3]) do
     depths[i] = depth_of(key, change[1], change[2], c[4])
-    if not depths[i] then return refuse(key) end
+    if not depths[i] then
+      tell('disordered', key)
+      return refuse(key)
+    end
   end
   local deadline = call('pexpiretime', key)
   for i, change in ipairs(c[3]) do

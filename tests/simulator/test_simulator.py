@@ -46,7 +46,7 @@ def test_a_queue_that_has_just_changed_type_delivers_no_job_twice(runner):
     runner.run(scenarios.queues_lose_nothing, seed=155)
 
 
-def test_a_pop_at_a_site_that_skipped_one_takes_no_other_job_elsewhere(runner):
+def test_no_snapshot_of_a_queue_leaves_before_its_consumer_has_answered(runner):
     runner.run(scenarios.jobs_outlast_repairs_and_purges, seed=127)
 
 
