@@ -136,7 +136,8 @@ def _conform(
     if content is None or not history.fingerprint:
         # Deep enough to find the census's ends again, whatever has happened since.
         listed = len(payload[0]) if family == "list" and payload and payload[1] else lists.WHOLE_LIST
-        return Step(probe=[b"@content", history.key, b"%d" % (listed + lists.reach(right.rest))])
+        depth = listed + lists.reach(right.rest) + history.depth
+        return Step(probe=[b"@content", history.key, b"%d" % depth])
     history.conformed, history.waiting_since_us = census, 0
     history.trim_below(census, moment.floor)
     types = {family, type_of(content)} - {""}
