@@ -16,11 +16,13 @@ scribe = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=2)
 os.dup2(scribe.stdin.fileno(), 2)
 
 if rule := os.environ.get("SOAK_WITHOUT"):
-    from rreplay.core import canonical, contests, history
+    from rreplay.backlog.conflicts import ConflictLog
+    from rreplay.core import canonical, contests, copies
 
-    owner, name = {
-        "renewals": (canonical, "_renewed"),
-        "mends": (contests.Contests, "_take"),
-        "losers": (history.History, "_note_losers"),
-    }[rule]
-    setattr(owner, name, lambda *_: False)
+    for owner, name in {
+        "renewals": [(canonical, "_renewed"), (copies, "kept")],
+        "mends": [(contests.Contests, "_take")],
+        "losers": [(ConflictLog, "add")],
+    }[rule]:
+        getattr(owner, name)  # a rule that has been renamed must not look removed
+        setattr(owner, name, lambda *_: None)
