@@ -6,25 +6,21 @@ read, from rows on disk.
 """
 
 import bisect
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
 from operator import itemgetter
 from typing import Protocol
 
 from rreplay.core.coalesce import Placed, by_key
 from rreplay.core.effects import NO_KEY, READS_OTHER_KEYS, names_of
 from rreplay.core.frames import ALL_SLOTS, Command, Frame, Origin, Position, SlotRanges, site_of
+from rreplay.core.recent import ANY, RecentKeys, Written
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
 from rreplay.core.slots import shared_slots
 from rreplay.core.writes import Floor, Stamp, Write
 
-_GENERATION_KEYS = 75_000
-_MEMORY_KEYS = 300_000
+_READ_COMMANDS = 1_000_000  # about a second's work, and a tenth of what their rows would take
 _KEYLESS = frozenset({b"@function", b"@run"})
-_ANY = b""
 _CLASSES = {
     spelling: b"incr" if name == b"incrby" else name
     for name in (b"incr", b"incrby", b"hincrby", b"sadd", b"@expired", b"@hexpired")
@@ -51,35 +47,19 @@ class Rows(Protocol):
     def clear(self) -> None: ...
 
 
-@dataclass
-class _Generation:
-    last_seq: int = 0
-    size: int = 0
-    keys: dict[tuple[int, bytes], dict[bytes, int]] = field(default_factory=dict)  # by database and class
-
-
-@dataclass
-class _RecentKeys:
-    """The last frame to write each key, among one origin's frames after `start` and up to `end`."""
-
-    start: int
-    end: int
-    generations: deque[_Generation] = field(default_factory=deque)
-
-
-def _keys_of(commands: Sequence[Command], with_sources: bool) -> dict[bytes, set[bytes]]:
+def _keys_of(commands: Sequence[Command], with_sources: bool) -> Written:
     """The keys that are written, by class."""
     names = names_of(commands)
-    if len(classes := {_CLASSES.get(name, _ANY) for name in names}) == 1:
+    if len(classes := {_CLASSES.get(name, ANY) for name in names}) == 1:
         keys = {classes.pop(): set(map(_key, commands))}
     else:
         keys = {each: set() for each in classes}
-        adders = {name: keys[_CLASSES.get(name, _ANY)].add for name in names}
+        adders = {name: keys[_CLASSES.get(name, ANY)].add for name in names}
         for command in commands:
             adders[command[0]](command[1])
     if with_sources and not names.isdisjoint(READS_OTHER_KEYS):
-        keys[_ANY].update(source for c in commands if c[0] in READS_OTHER_KEYS for source in c[2])
-    keys.get(_ANY, set()).discard(NO_KEY)
+        keys[ANY].update(source for c in commands if c[0] in READS_OTHER_KEYS for source in c[2])
+    keys.get(ANY, set()).discard(NO_KEY)
     return keys
 
 
@@ -97,8 +77,9 @@ class Window:
         self.unreleased: dict[tuple[Origin, int], Frame] = {}  # own frames that are not in the ring yet
         self.reaches: Callable[[Origin, str], bool] = lambda *_: True  # false against a one-way link
         self._frames, self._selector, self._rows = frames, selector, rows
-        self._recent: dict[Origin, _RecentKeys] = {}
+        self._recent: dict[Origin, RecentKeys] = {}
         self._slots: dict[Origin, tuple[SlotRanges, int]] = {}  # of each one's frames after some number
+        self._asked: tuple[Sequence[Command], Written] | None = None  # in the last call of `contended`
         self._in_rows: Position = {}
         self._newest_us = 0
 
@@ -111,6 +92,13 @@ class Window:
         if frame.origin not in self._slots or self._slots[frame.origin][0] != slots:
             self._slots[frame.origin] = slots, frame.seq - 1
         self._newest_us = max(self._newest_us, frame.timestamp)
+        asked, self._asked = self._asked, None
+        recent = self._recent.get(frame.origin)
+        # Its keys are at hand now, and a concurrent frame's will very likely be held against them.
+        if asked and recent and recent.end == frame.seq - 1:
+            runs = self._selector.select(frame).runs
+            if len(runs) == 1 and runs[0][1] is asked[0]:
+                recent.add(frame.seq, [(runs[0][0], asked[1])])
 
     def unseen_by(self, frame: Frame | Stamp) -> Position:
         """The origins with frames here that this one is concurrent with, and where those begin."""
@@ -130,20 +118,14 @@ class Window:
 
     def contended(self, unseen: Position, db: int, commands: Sequence[Command]) -> set[bytes]:
         written = _keys_of(commands, with_sources=True)
+        self._asked = (commands, written) if names_of(commands).isdisjoint(READS_OTHER_KEYS) else None
         found: set[bytes] = set()
         on_disk: Position = {}
         for origin, start in unseen.items():
             recent = self._recent_keys(origin, start)
             if start < recent.start:
                 on_disk[origin] = start
-            for generation in reversed(recent.generations):
-                if generation.last_seq <= start:
-                    break
-                for ((their_db, theirs), last), (ours, keys) in product(
-                    generation.keys.items(), written.items()
-                ):
-                    if their_db == db and (ours != theirs or ours == _ANY):
-                        found.update(key for key in last.keys() & keys if last[key] > start)
+            found.update(recent.clashing(db, written, start))
         if on_disk:
             self.write_rows()
             for ours, keys in written.items():
@@ -211,8 +193,7 @@ class Window:
         self.sweeps = [s for s in self.sweeps if s.stamp.seq > floor.position.get(s.stamp.origin, 0)]
         self._rows.forget(floor.timestamp)
         for origin, recent in self._recent.items():
-            while recent.generations and recent.generations[0].last_seq <= floor.position.get(origin, 0):
-                recent.start = recent.generations.popleft().last_seq
+            recent.forget(floor.position.get(origin, 0))
         return True
 
     def reopen(self, frame: Frame) -> None:
@@ -259,30 +240,23 @@ class Window:
         frame = self.frame(origin, seq)
         return self._selector.select(frame) if frame else NOTHING
 
-    def _fits_in_memory(self, origin: Origin, start: int) -> bool:
-        size = 0
+    def _reads_soon(self, origin: Origin, start: int) -> bool:
+        """Whether to put the frames after `start` in memory. Otherwise their rows serve."""
+        has_rows = self._in_rows.get(origin, 0) > start
+        size = _READ_COMMANDS // 4 if has_rows else _READ_COMMANDS
         for seq in range(self.head[origin], start, -1):
             frame = self.frame(origin, seq)
-            if frame is None or (size := size + frame.count + 10) > _MEMORY_KEYS:
+            if frame is None or (size := size - frame.count - 10) < 0:
                 return False
         return True
 
-    def _recent_keys(self, origin: Origin, start: int) -> _RecentKeys:
+    def _recent_keys(self, origin: Origin, start: int) -> RecentKeys:
         floor, head = self.floor.position.get(origin, 0), self.head[origin]
         recent = self._recent.get(origin)
-        if recent is None or recent.end < floor or not self._fits_in_memory(origin, recent.end):
-            begin = next((at for at in (floor, start) if self._fits_in_memory(origin, at)), head)
-            recent = self._recent[origin] = _RecentKeys(begin, begin)
-        generations = recent.generations
+        if recent is None or recent.end < floor or not self._reads_soon(origin, recent.end):
+            begin = next((at for at in (floor, start) if self._reads_soon(origin, at)), head)
+            recent = self._recent[origin] = RecentKeys(begin)
         for seq in range(recent.end + 1, head + 1):
-            if not generations or generations[-1].size > _GENERATION_KEYS:
-                generations.append(_Generation())
-            generation = generations[-1]
-            generation.last_seq = recent.end = seq
-            for db, commands in self._selection(origin, seq).runs:
-                for each, keys in _keys_of(commands, with_sources=False).items():
-                    generation.keys.setdefault((db, each), {}).update(dict.fromkeys(keys, seq))
-                    generation.size += len(keys)
-            if len(generations) * _GENERATION_KEYS > _MEMORY_KEYS:
-                recent.start = generations.popleft().last_seq
+            runs = self._selection(origin, seq).runs
+            recent.add(seq, [(db, _keys_of(commands, with_sources=False)) for db, commands in runs])
         return recent

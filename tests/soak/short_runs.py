@@ -10,7 +10,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the soak reads 
 
 
 @pytest.mark.parametrize(
-    ("rule", "finding"), [("renewals", "a renewed session is gone"), ("losers", "lost and is in no conflict log")]
+    ("rule", "finding"),
+    [("renewals", "a renewed session is gone"), ("losers", "lost and is in no conflict log")],
 )
 def test_the_checker_notices_a_missing_rule(lab, rule, finding):
     result = Soak(lab, seed=1, kinds=["cut"], settle_s=30, without=rule).run(faults=6)
