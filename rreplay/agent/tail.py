@@ -184,7 +184,9 @@ class Tail:
             elif self.orphaned:
                 verdicts = self.judge.last_verdicts(stretch)
             else:
-                verdicts = await self.judge.verdicts(stretch, stretch.seal.nonce in self._heard)
+                heard = stretch.seal.nonce in self._heard
+                self._heard.discard(stretch.seal.nonce)  # a second try would wait for a mark that is spent
+                verdicts = await self.judge.verdicts(stretch, heard)
             if not stretch.recorded:
                 so_far = [s for s in self.capture.stretches if s.end_offset <= stretch.end_offset]
                 verdicts = self._deadlines.review(so_far, verdicts)
@@ -215,8 +217,13 @@ class Tail:
         self._applying = batch.writes
         if self._applying:
             self.replica.end_rest()
-        await self._read_seals()
-        self._applying = False
+        try:
+            await self._read_seals()
+        except RedisError as error:
+            # The caller would take it for a refusal, and run the batch again.
+            raise ConnectionError(f"a batch ran, but the writes before it are unjudged: {error}") from None
+        finally:
+            self._applying = False
         return reply
 
     async def seal_often(self, slots: SlotRanges, seen: Position, floor: Position) -> None:
@@ -272,6 +279,8 @@ class Tail:
     async def _read_seals(self) -> None:
         await self.read_until(self._has_read_seals)
         self.last_seal, self._unread = self._unread[-1], []
-        await self.judge_stretches()
-        self._heard.clear()
+        try:
+            await self.judge_stretches()
+        finally:
+            self._heard.clear()  # later seals push these marks out
         self._advanced()

@@ -4,8 +4,8 @@ from collections import deque
 from typing import NamedTuple
 
 from rreplay.core.coalesce import Folds, can_fold, repeats_much
-from rreplay.core.effects import GUARDED, names_of
 from rreplay.core.frames import Frame, Origin, Position, Run, unpacked_size
+from rreplay.core.guards import guards_for
 from rreplay.core.packed import Packed
 from rreplay.core.selection import Selector
 
@@ -46,7 +46,8 @@ class Ahead:
         is_first = not self._ready and self._start == self._end
         if (
             not all(part.plain for part in frame.parts)
-            or not all(can_fold(commands) and GUARDED.isdisjoint(names_of(commands)) for _, commands in runs)
+            or not all(can_fold(commands) for _, commands in runs)
+            or guards_for(runs, can_count=False)
             or (is_first and not repeats_much(*(commands for _, commands in runs)))
         ):
             self._declined = frame.origin, frame.seq

@@ -133,7 +133,9 @@ class Capture:
     def seal_alone(self, seal: Seal, time_ms: int) -> None:
         """Ends a stretch here, with a seal that Redis never got."""
         db = self._db
+        self._verbatim.spoil()  # the bytes on either side may hold half a command
         self.seal(Echo(seal, time_ms, [], [], self.offset))
+        self._verbatim.spoil()
         self._db = self._start_db = db
 
     def drop_open_transaction(self) -> None:

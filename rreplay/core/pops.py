@@ -11,12 +11,13 @@ from rreplay.core.frames import Command
 from rreplay.core.writes import Stamp, Write
 
 _ENDS = {b"lpop": b"L", b"rpop": b"R"}
+_LONGEST_LIST = 2**32  # a count may be as high as 2**63, which Lua cannot pass on as an integer
 
 
 def counted_pop(command: Command) -> tuple[bytes, int] | None:
     """Its end, and the most that it takes."""
     end = _ENDS.get(command[2][0].lower()) if command[0] == b"@ltake" else None
-    return (end, int(command[2][2])) if end else None
+    return (end, min(int(command[2][2]), _LONGEST_LIST)) if end else None
 
 
 def pop_of(command: Command) -> tuple[bytes, int] | None:

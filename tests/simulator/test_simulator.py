@@ -87,6 +87,22 @@ def test_a_site_that_skipped_a_pop_and_lacks_the_key_holds_nobody_up(runner, see
     runner.run(scenarios.every_command_converges, seed)
 
 
+@pytest.mark.parametrize("contended", [False, True])
+def test_a_pop_with_the_highest_count_holds_nobody_up(runner, contended):
+    def drain(world):
+        consumer, other = world.sites
+        consumer.client("RPUSH", "jobs", 1, 2, 3)
+        world.settle()
+        if contended:
+            other.client("LPUSH", "jobs", 4)
+        consumer.client("LPOP", "jobs", 2**63 - 1)
+        world.settle()
+        world.contents()
+        assert other.client("LRANGE", "jobs", 0, -1) == [b"4"] * contended
+
+    runner.run(drain, seed=1, sites=2)
+
+
 def test_a_seed_gives_the_same_run_again(runner, capsys):
     traces = []
     for _ in range(2):

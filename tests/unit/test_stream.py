@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rreplay.core import stream
 from rreplay.core.capture import Capture
-from rreplay.core.frames import ALL_SLOTS, unpack_part
+from rreplay.core.frames import ALL_SLOTS, decompressed, unpack_part
 from rreplay.core.routing import KeyRules
 from rreplay.core.seals import VERSION, Checkpoint, Seal, Verdict, encode_seal, own_key
 from rreplay.errors import UserError
@@ -174,3 +174,18 @@ def test_a_stream_damaged_at_any_byte_is_read_or_refused(replacement):
             # A seal with a damaged origin is another origin's, whose numbers start again.
             for _, of_origin in itertools.groupby(frames, key=lambda frame: frame.origin):
                 assert all(frame.seq == seq for seq, frame in enumerate(of_origin, 1))
+
+
+@pytest.mark.parametrize("last", [(), [(b"SELECT", b"0")]])
+@pytest.mark.parametrize("received", [1, 13, 22])
+def test_a_stream_that_stops_inside_a_command_leaves_only_whole_ones_in_frames(last, received):
+    first, second = (b"SET", b"a", b"1"), (b"SET", b"b", b"2")
+    capture = Capture(START, KeyRules(), {})
+    capture.feed(echo(1) + resp(first, *last) + resp(second)[:received])
+    capture.seal_alone(capture.last_seal, 1)
+    capture.feed(resp(second)[received:])
+    capture.seal_alone(capture.last_seal, 1)
+    parts = [part for frame in capture.derive() for part in frame.parts]
+    # A part in RESP goes to a peer's Redis unparsed.
+    sent = [decompressed(part) if part.is_resp else resp(*unpack_part(part)[0][1]) for part in parts]
+    assert sent == [resp(first), resp(second)]

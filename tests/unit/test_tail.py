@@ -6,7 +6,10 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from rreplay.agent.tail import Tail
+from rreplay.core.batch import Batch
+from rreplay.core.frames import ALL_SLOTS
 from rreplay.core.seals import Verdict
+from rreplay.store.connection import RedisError
 
 
 def test_an_expiry_stays_one_when_the_master_is_lost_during_its_review():
@@ -37,3 +40,31 @@ def test_the_end_of_a_replaced_stream_stays_here_while_another_agent_may_have_sh
     capture.release.assert_not_called()
     asyncio.run(tail.seal_alone())
     capture.release.assert_called()
+
+
+def tail_that_is_refused_its_first_verdict():
+    """Its first seal closes a stretch with a lone DEL, and a client's script starts right after it."""
+    capture = Mock(stretches=deque(), derive=list, last_seal=None, offset=0)
+
+    async def run(seal, _):
+        capture.last_seal = seal
+        if not capture.stretches:
+            capture.stretches.append(SimpleNamespace(verdicts=None, recorded=False, seal=seal, end_offset=1))
+        return Mock(heard=True)
+
+    judge = Mock(verdicts=AsyncMock(side_effect=[RedisError("BUSY"), bytes([Verdict.DELETED])]))
+    return Tail(Mock(), Mock(run=run), Mock(), capture, judge, Mock(), None)
+
+
+def test_a_batch_that_ran_is_never_reported_as_refused():
+    tail = tail_that_is_refused_its_first_verdict()
+    with pytest.raises(ConnectionError, match="a batch ran"):
+        asyncio.run(tail.seal(Batch(advanced={"a/0/1": 1}), ALL_SLOTS, {}, {}))
+
+
+def test_a_second_try_at_a_verdict_waits_for_no_events_that_the_first_took():
+    tail = tail_that_is_refused_its_first_verdict()
+    with pytest.raises(RedisError):
+        asyncio.run(tail.seal_often(ALL_SLOTS, {}, {}))
+    asyncio.run(tail.seal_often(ALL_SLOTS, {}, {}))
+    assert [call.args[1] for call in tail.judge.verdicts.await_args_list] == [True, False]
