@@ -116,7 +116,7 @@ def test_a_seed_gives_the_same_run_again(runner, capsys):
     ("scenario", "owner", "name", "replacement"),
     [
         (scenarios.latest_wins_and_counters_add, merger.Contests, "_take", lambda *_: None),
-        (scenarios.queues_lose_nothing, merger, "guards_for", lambda _: {}),
+        (scenarios.queues_lose_nothing, merger, "guards_for", lambda *_: {}),
         (scenarios.queues_lose_nothing, history.Lanes, "add", lambda *_: False),
         (scenarios.expiry_is_safe, copies, "kept", lambda *_: None),
     ],
