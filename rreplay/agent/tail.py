@@ -140,7 +140,9 @@ class Tail:
     def ship(self) -> None:
         if self.capture.stretches:
             self._sealed += self.capture.derive()
-            if self.may_ship():
+            # A restart goes on after the last frame, and no seal tells of the flush until these are read.
+            hides_flush = self.capture.emptied and len(self._unread) > 1 and not self.orphaned
+            if self.may_ship() and not hides_flush:
                 self.capture.release(self._store)
 
     def _store(self, frame: Frame) -> None:
@@ -232,6 +234,8 @@ class Tail:
         with suppress(RedisError):  # the next seal meets it again
             while len(self._unread) < _MOST_UNREAD and not await self._reads_seals_soon():
                 await self.judge_stretches()
+                if self.capture.emptied:
+                    break  # the next seal must say so
                 await self._send(Batch(), slots, seen, floor)
         await self._read_seals()
 
