@@ -236,6 +236,8 @@ class Tenure:
                 await self._rest()
         else:
             merger.jump(applied)  # a history with holes would mend keys to wrong values
+        if tail.needs_seal:  # or the first mends would run over all that clients wrote during the rebuild
+            await tail.seal(Batch(), holding.slots, applied, holding.floor)
         merger.enter_local(
             [frame for frame in tail.take_frames() if frame.seq > applied.get(frame.origin, 0)]
         )

@@ -144,6 +144,9 @@ class Registers(Workload):
                 loser, winner = (_value_of(side) for side in (record.loser, record.winner))
                 # A client that reads the loser, before it is mended, replaces the winner with it.
                 known |= {loser, winner} if loser in read else {loser}
+        # A mend can put back the value that a write replaced, until the agent hears of that write.
+        for _, own in _by(ops, lambda op: op.site):
+            known |= {op.value for op, following in itertools.pairwise(own) if op.reply == following.reply}
         silent = [op for op in ops if self._must_count(op) and op.value and op.value not in known]
         # A client of a Redis that is being refilled replaces a value without seeing it.
         blind = (op.fate is Fate.UNKNOWN or (op.reply is None and op.site in outcome.synced) for op in ops)
