@@ -40,7 +40,8 @@ class Judge:
         if events is None:
             verdicts = _alike(stretch, *await self._blind_verdicts())
         elif events:
-            events -= Counter((db, key, Verdict.EXPIRED) for db, key in stretch.expired_in_echo)
+            if stretch.expired_in_echo:
+                events -= Counter((db, key, Verdict.EXPIRED) for db, key in stretch.expired_in_echo)
             verdicts = judge_by_events(stretch.lone_deletes(), events)
         else:
             return bytes([Verdict.DELETED]) * stretch.unjudged

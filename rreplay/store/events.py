@@ -1,13 +1,15 @@
 """Keyspace events, which tell an expiry or an eviction from a client's DEL."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import chain, repeat
 from typing import Any
 
 from rreplay.core.seals import Verdict
 from rreplay.store.connection import CALL_TIMEOUT_S, Connection, RedisError
 
 Events = Counter[tuple[int, bytes, Verdict]]
+_Keys = dict[bytes, list[bytes]]  # by channel: in a storm, counts would take four times the memory
 
 _MOST_MARKS = 32
 _SETTING = "notify-keyspace-events"
@@ -29,16 +31,26 @@ async def enable_events(connection: Connection) -> bool:
     return not missing
 
 
+def _counted(*heard: _Keys) -> Events:
+    events: Events = Counter()
+    for channel, keys in chain.from_iterable(each.items() for each in heard):
+        db, _, event = channel.removeprefix(b"__keyevent@").rpartition(b"__:")
+        if db.isdigit() and len(db) <= _MOST_DIGITS:  # clients can publish on these channels too
+            number = ~int(db) if event == b"hexpired" else int(db)
+            events.update(zip(repeat(number), keys, repeat(_VERDICTS[event])))
+    return events
+
+
 class Listener:
     """Counts events from one batch's mark to the next."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._events: Events = Counter()
+        self._keys: _Keys = defaultdict(list)
         self.enabled = False  # whether Redis is known to have been sending them
         self._complete = False
         self._patterns = 0
-        self._marked: dict[bytes, Events | None] = {}
+        self._marked: dict[bytes, _Keys | None] = {}
         self._arrived = asyncio.Event()
         connection.on_message = self._on_message
 
@@ -49,12 +61,11 @@ class Listener:
     def _on_message(self, message: Any) -> None:
         match message:
             case [b"pmessage", _, channel, key]:
-                db, _, event = channel.removeprefix(b"__keyevent@").rpartition(b"__:")
-                if db.isdigit() and len(db) <= _MOST_DIGITS:  # clients can publish on these channels too
-                    self._events[~int(db) if event == b"hexpired" else int(db), key, _VERDICTS[event]] += 1
+                self._keys[channel].append(key)
             case [b"smessage", _, nonce]:
-                self._marked[nonce] = self._events if self._complete and self.enabled else None
-                self._events, self._complete = Counter(), self.enabled and self._patterns == len(_VERDICTS)
+                self._marked[nonce] = self._keys if self._complete and self.enabled else None
+                self._keys = defaultdict(list)
+                self._complete = self.enabled and self._patterns == len(_VERDICTS)
                 self._arrived.set()
                 while len(self._marked) > _MOST_MARKS:
                     del self._marked[next(iter(self._marked))]
@@ -65,9 +76,9 @@ class Listener:
 
     def unclaimed(self) -> Events | None:
         """The events that no batch has taken, for a master that runs no more batches."""
-        marked = [events for events in self._marked.values() if events is not None]
+        marked = [keys for keys in self._marked.values() if keys is not None]
         heard_all = self._complete and self.enabled and len(marked) == len(self._marked)
-        return sum(marked, self._events) if heard_all else None
+        return _counted(*marked, self._keys) if heard_all else None
 
     async def until(self, nonce: bytes) -> Events | None:
         """The events between the end of the batch before and the end of this one, if none was missed."""
@@ -76,4 +87,5 @@ class Listener:
             while nonce not in self._marked and not self.connection.error:
                 self._arrived.clear()
                 await self._arrived.wait()
-        return self._marked.pop(nonce, None)
+        keys = self._marked.pop(nonce, None)
+        return None if keys is None else _counted(keys)
