@@ -77,7 +77,7 @@ class Resharding:
         await tail.catch_up()
         if stretch.recorded:
             return verdicts  # another agent has judged it meanwhile, so it may have been released
-        commands = stretch.unjudged_commands()
+        commands = list(stretch.unjudged_commands())
         slots, mask = slots_of([command[1] for _, command in commands]), slot_mask(settled)
         later: dict[tuple[int, bytes], deque[Command]] = {}
         for db, command in capture.unreleased(set(slots), stretch):

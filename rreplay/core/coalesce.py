@@ -20,6 +20,7 @@ _INCREMENTS = _INCR | {b"incrby", b"INCRBY"}
 _SIMPLE = _OVERWRITES | _INCR
 _APPENDS = frozenset(s for name in (b"rpush", b"lpush", b"sadd", b"hset") for s in (name, name.upper()))
 _ACROSS_KEYS = READS_OTHER_KEYS | {b"@move", b"@give", b"@publish", b"@function"}
+_IN_ORDER = _ACROSS_KEYS | {b"@run"}  # a module's command may read any key
 _MAX_SUM = 2**53
 _FUSED_ARGUMENTS = 2000
 _FOLD_COMMANDS = 40_000  # about 40 ms of Redis's time
@@ -73,7 +74,7 @@ def _group(placed: Iterable[Placed], grouped: dict[bytes, list[Placed]]) -> None
 
 
 def can_fold(commands: Sequence[Command]) -> bool:
-    return _ACROSS_KEYS.isdisjoint(names_of(commands))
+    return _IN_ORDER.isdisjoint(names_of(commands))
 
 
 class Fold:
@@ -158,7 +159,7 @@ def coalesce_runs(runs: list[Sequence[Command]], one_slot_only: bool) -> list[Se
 def coalesce(commands: Sequence[Command], one_slot_only: bool) -> Sequence[Command]:
     """`one_slot_only` is for a Cluster, which refuses an MSET across slots."""
     names = names_of(commands)
-    if len(commands) < 8 or not names.isdisjoint(_ACROSS_KEYS):
+    if len(commands) < 8 or not names.isdisjoint(_IN_ORDER):
         return commands
     if repeats_much(commands):
         commands = _folded(commands)

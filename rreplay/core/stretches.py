@@ -65,26 +65,27 @@ class Stretch:
         commands = self.unjudged_commands()
         return [(~db if table.is_of_fields(c) or is_arrival(c) else db, c[1]) for db, c in commands]
 
-    def unjudged_commands(self) -> list[tuple[int, Command]]:
-        return [
+    def unjudged_commands(self) -> Iterator[tuple[int, Command]]:
+        return (
             (db, command)
             for chunk in self.chunks
             if chunk.unjudged
             for db, commands in chunk.runs()
             for command in commands
             if command[0] == table.UNJUDGED
-        ]
+        )
 
 
 def judge_by_events(deletes: list[tuple[int, bytes]], events: Counter[tuple[int, bytes, Verdict]]) -> bytes:
     """One client's delete among a key's expiries makes them all deletes: they share a timestamp."""
-    verdicts = {}
-    for (db, key), count in Counter(deletes).items():
-        expired, evicted = events[db, key, Verdict.EXPIRED], events[db, key, Verdict.EVICTED]
+    counts, verdicts = Counter(deletes), bytearray()
+    for db, key in deletes:
+        expired = events.get((db, key, Verdict.EXPIRED), 0)
+        evicted = events.get((db, key, Verdict.EVICTED), 0)
         automatic = Verdict.EVICTED if evicted else Verdict.EXPIRED
-        needed = count if db >= 0 else 1  # one event tells of many fields
-        verdicts[db, key] = automatic if expired + evicted >= needed else Verdict.DELETED
-    return bytes(map(verdicts.__getitem__, deletes))
+        needed = counts[db, key] if db >= 0 else 1  # one event tells of many fields
+        verdicts.append(automatic if expired + evicted >= needed else Verdict.DELETED)
+    return bytes(verdicts)
 
 
 def outside(slots: set[int], named: SlotRanges) -> list[int]:
