@@ -233,9 +233,11 @@ def test_writes_arrive_after_the_backlog_of_redis_overflowed(new_pair):
 
 
 def test_a_renewal_that_no_agent_read_outlives_the_expiry_at_a_peer(new_pair):
-    a, b = group = new_pair(a=SMALL_BACKLOG)
+    a, b = group = new_pair(a=SMALL_BACKLOG, start=False)
     deadline_ms = time.time_ns() // 10**6 + 3_600_000
-    stamped(a, f"SET session 1 PXAT {deadline_ms}")
+    # In no frame, or the agent of a Valkey would take the early expiry below for a delete.
+    a.client().set("session", 1, pxat=deadline_ms)
+    group.start()
     group.wait_equal()
     a.agent.stop()
     a.client().pexpireat("session", deadline_ms + 1000)
