@@ -111,8 +111,7 @@ class Resharding:
                 if not adopting:
                     survey.waits_for[self._shard] = blockers
                     if self._must_go_first(blockers, answers):
-                        arrivals = {(db, c[1]) for db, c in tail.capture.unreleased(slots) if is_arrival(c)}
-                        survey.early_arrivals[self._shard] = arrivals
+                        survey.note_early(self._shard, tail, slots)
                         return answers
                 await tail.keep_lease()
                 await asyncio.sleep(_TURN_S)

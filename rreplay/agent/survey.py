@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from rreplay.agent.context import Context
+from rreplay.agent.context import Context, wall_us
 from rreplay.agent.tail import Tail
 from rreplay.core.frames import Origin, Position, SlotRanges, shard_of
 from rreplay.core.holdings import Holding, holdings_of
 from rreplay.core.imports import is_arrival
 from rreplay.core.seals import Seal
-from rreplay.core.slots import slot_mask, slots_of, united
+from rreplay.core.slots import ranges_of, slot_mask, slot_of, slots_in, slots_of, united
 from rreplay.link.calls import CallError
 from rreplay.store.connection import RedisError
 from rreplay.store.own_keys import find_own_keys
@@ -23,6 +23,8 @@ from rreplay.store.topology import own_layout
 _CALL = "survey"
 _ROUND_S = 1.5  # well within the lease, which is renewed between rounds
 _RETRY_S = 0.05
+_EARLY_FACT = "early"  # when the shard last released arrivals before their sources' DELs, and of which slots
+_EARLY_US = 600_000_000
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -62,6 +64,12 @@ class Survey:
     def note_retired(self, origin: Origin) -> None:
         """Tells the site that this shard's stream was read to its end."""
         self._context.mesh.announce(f"retired:{shard_of(origin)}", origin)
+
+    def note_early(self, shard: str, tail: Tail, slots: set[int]) -> None:
+        """The slots go into the seal that releases them, since the keys are lost with this agent."""
+        self.early_arrivals[shard] = {(db, c[1]) for db, c in tail.capture.unreleased(slots) if is_arrival(c)}
+        early = wall_us(), ranges_of(slots | early_slots(tail.facts, wall_us()))
+        tail.facts[_EARLY_FACT] = msgspec.json.encode(early).decode()
 
     def left_by(self, stray: Seal) -> list[Holding]:
         """The holdings in an own key that came with a slot."""
@@ -131,6 +139,9 @@ class Survey:
         arrived, written = set(self.early_arrivals.get(shard, ())), set[tuple[int, bytes]]()
         for db, command in capture.unreleased(set(slots_of([key for _, key in question.keys]))):
             (arrived if is_arrival(command) else written).add((db, command[1]))
+        facts = (tail.newest_seal.facts if tail.newest_seal else {}) | tail.facts
+        if early := early_slots(facts, wall_us()):
+            written = {(db, key) for db, key in written if slot_of(key) not in early}
         # Where the stream was missed, a key that is here is safer taken for one that moved.
         moved_here = arrived.intersection(question.keys) | (present if tail.blind else present - written)
         return Answer(
@@ -148,6 +159,11 @@ class Survey:
             self.waits_for.get(shard, set()),
             tail.facts,
         )
+
+
+def early_slots(facts: dict[str, str], now_us: int) -> set[int]:
+    at_us, slots = msgspec.json.decode(facts.get(_EARLY_FACT, "[0, []]"), type=tuple[int, SlotRanges])
+    return set(slots_in(slots)) if now_us - at_us < _EARLY_US else set()
 
 
 async def _present(tail: Tail, keys: list[tuple[int, bytes]], slots: SlotRanges) -> set[tuple[int, bytes]]:
