@@ -132,7 +132,7 @@ class Attempt:
     @property
     def _merges_lists(self) -> bool:
         """An eviction here is in no frame, and a census would spread it."""
-        return self.kind in (NEW, REFILL) and self._term.merger.server.eviction == "noeviction"
+        return self.kind in (NEW, REFILL) and self._term.merger.ledger.server.eviction == "noeviction"
 
     def _hears_us(self, site: str, origin_site: str | None = None) -> bool:
         mesh, sender = self._context.mesh, origin_site or self._context.config.site
@@ -183,7 +183,7 @@ class Attempt:
         self._key_counts = key_counts(info := parse_info(text))
         sealed_s_ago = (wall_us() - int(term.tail.facts.get(diagnosis.BROKE_AT, 0))) / 1e6
         counted_none = info["evicted_keys"] == "0" and int(info["uptime_in_seconds"]) + 1 >= sealed_s_ago
-        self._may_have_evicted = term.merger.server.eviction != "noeviction" and not counted_none
+        self._may_have_evicted = term.merger.ledger.server.eviction != "noeviction" and not counted_none
         if sum(self._key_counts.values()) <= 1 and not functions:  # the agent's own
             return
         image = self._large.image = self.stack.enter_context(closing(await self._images.take(term)))

@@ -67,7 +67,7 @@ async def fetch(term: Term, table: KeyTable) -> None:
     """Have the other sites send these keys again. The term must not be frozen."""
 
     def build(db: int, keys: list[bytes]) -> Batch:
-        term.merger.fetch(db, keys)
+        term.merger.ledger.fetch(db, keys)
         return Batch()
 
     for db, keys in table.pages():

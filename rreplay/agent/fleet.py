@@ -179,7 +179,7 @@ class Fleet(Feature):
                 self._tailed[site, shard] = now
                 log.info("shard %s of site %s now has master %s and lease holder %s", shard, site, *now)
         for term in self.terms.values():
-            fresh, term.merger.homeless = term.merger.homeless, Counter()
+            fresh, term.merger.ledger.homeless = term.merger.ledger.homeless, Counter()
             first = (+fresh).keys() - self._homeless.keys()
             self._homeless += fresh
             for source in first:

@@ -96,7 +96,7 @@ class Reach(Feature):
             mask = slot_mask(term.master.slots)
             for db, key in keys:
                 if mask[slot_of(key)] and rules.reaches(here, db, key) and rules.reaches(site, db, key):
-                    term.merger.snapshot(db, [key])
+                    term.merger.ledger.snapshot(db, [key])
             term.wake()
         yield bool(self.terms) and not rules.read_only_site
 

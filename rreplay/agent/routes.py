@@ -154,7 +154,7 @@ class Routes(Feature):
                 while cursor != b"0":
                     cursor, keys = await connection.call("SCAN", cursor or 0, "COUNT", _SCAN_KEYS)
                     if keys := [key for key in keys if self._is_donor(db, key, old_targets(key))]:
-                        term.merger.snapshot(db, keys)
+                        term.merger.ledger.snapshot(db, keys)
                         term.wake()
                         shipped += len(keys)
                     while keys and self._owes_snapshots(term, db, keys):

@@ -241,8 +241,8 @@ class Tenure:
         merger.enter_local(
             [frame for frame in tail.take_frames() if frame.seq > applied.get(frame.origin, 0)]
         )
-        self._log_once(merger.conflicts)
-        merger.conflicts = []
+        self._log_once(merger.ledger.conflicts)
+        merger.ledger.conflicts = []
         tail.facts.pop(_LOGGED_FACT, None)
         master = Master(self._name, self._seat.node, holding.slots, shard.own_key)
         return Term(context, master, tail, merger, self._wake)

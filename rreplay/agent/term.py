@@ -101,7 +101,7 @@ class Term:
             batch = Batch()
             for db, key in keys if self.flushes == flushes else ():
                 if self.merger.contests.get(db, key):
-                    self.merger.snapshot(db, [key])
+                    self.merger.ledger.snapshot(db, [key])
                 else:
                     batch.notes.add(db, [b"@snap", key, b"if present"] if if_present else [b"@snap", key])
             return batch
@@ -188,8 +188,8 @@ class Term:
 
     def _log_conflicts(self) -> None:
         """Before the next seal, since a restart looks for them only after its `seen`."""
-        if self.merger.conflicts:
-            conflicts, self.merger.conflicts = self.merger.conflicts, []
+        if self.merger.ledger.conflicts:
+            conflicts, self.merger.ledger.conflicts = self.merger.ledger.conflicts, []
             self._context.conflicts.add(conflicts)
 
     def _ran(self) -> None:
@@ -313,7 +313,7 @@ class Term:
     async def _tick(self) -> None:
         tail, shard = self.tail, self.tail.shard
         info = await shard.connection.info("replication", "stats", "memory")
-        self.merger.server.eviction = eviction_policy(info)
+        self.merger.ledger.server.eviction = eviction_policy(info)
         await tail.judge.tick(info)
         self._context.counts.update(self.merger.contests.counts)
         self.merger.contests.counts.clear()

@@ -3,17 +3,18 @@ in histories, and says what is left of a remote frame to run."""
 
 import re
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from rreplay.core.batch import Batch
+from rreplay.core.batch import Batch, Reply
 from rreplay.core.canonical import by_order
 from rreplay.core.coalesce import by_key
 from rreplay.core.contests import Contests
 from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
-from rreplay.core.frames import Command, Frame, Position, Run, site_of
+from rreplay.core.frames import Command, Frame, Position, Run, shard_of, site_of
 from rreplay.core.history import History
+from rreplay.core.inbox import as_ran
 from rreplay.core.pops import counted_pop, growth, pop_of, pushed_unseen
 from rreplay.core.registers import are_registers, decide
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
@@ -53,10 +54,11 @@ class Ledger:
         self.conflicts: list[Conflict] = []
         self.homeless: Counter[tuple[str, int]] = Counter()  # writes by site, to databases that are not here
         self.server = server
-        self._in_flight: list[Frame] = []
+        self._frames, self._rows = frames, rows
+        self.in_flight: list[Frame] = []
         self._derived: list[tuple[int, bytes, list[bytes]]] = []
-        self._walks: deque[Walk] = deque()
-        self._now_ms = 0
+        self.walks: deque[Walk] = deque()
+        self.now_ms = 0
         self._rebuilding = False  # going over frames that have run, so what was decided then is unknown
 
     def _history(self, db: int, key: bytes) -> History:
@@ -65,13 +67,98 @@ class Ledger:
         self.contests.touch(history)
         return history
 
-    def _finish_begun(self, frame: Frame, selection: Selection, ran: Counter[Key], batch: Batch) -> Selection:
+    def snapshot(self, db: int, keys: list[bytes]) -> None:
+        """Ship these keys as they are here, once they are settled."""
+        self.contests.load(db, keys, self.applied)
+        for key in keys:
+            self._history(db, key).owes_snapshot = True
+
+    def fetch(self, db: int, keys: list[bytes]) -> None:
+        """The copies here are wrong: ask the other sites for them."""
+        self.contests.load(db, keys, self.applied)
+        for key in keys:
+            self._history(db, key).lacking = True
+
+    def jump(self, applied: Position) -> None:
+        self._rows.clear()
+        old, self.window = self.window, Window(applied, self._frames, self.selector, self._rows)
+        self.window.unreleased, self.window.reaches = old.unreleased, old.reaches
+        self.applied, self.contests = dict(applied), Contests(self.window)
+        self.in_flight, self._derived = [], []
+        self.walks.clear()
+
+    def rebuilding(self, applied: Position, shard: str, logged: Position | None) -> Iterator[Frame]:
+        """Enters the frames that ran before a restart, and yields each. Their exact order is lost."""
+        self._rebuilding, unlogged = True, list[Conflict]()
+        for origin in applied:
+            start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
+            self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
+        for frame in as_ran(self._frames, dict(self.applied), applied, shard):
+            self.reopen(frame)  # the stored floor may be from before this frame reopened it
+            if shard_of(frame.origin) == shard:
+                self.enter_ran(frame)
+            elif selection := self._if_needed(frame):
+                self.sweep_histories(selection.sweeps, ran=False)
+                self.enter(frame, selection, None if site_of(frame.origin) == site_of(shard) else Batch())
+            if logged is not None and frame.seq > logged.get(frame.origin, 0):
+                unlogged += self.conflicts
+            self.conflicts = []
+            self.window.enter(frame)
+            self.applied[frame.origin] = frame.seq
+            self.contests.land()
+            self._derived = []
+            yield frame
+        self._rebuilding = False
+        self.applied.update(applied)
+        self.window.head.update(applied)
+        self._derived, self.conflicts, self.homeless = [], unlogged, Counter()
+        for history in self.contests.unsettled.values():
+            history.unsure, history.ran_before = True, {}
+
+    def reopen(self, frame: Frame) -> None:
+        floor = self.window.floor
+        self.window.reopen(frame)
+        if self.window.floor is not floor:
+            self.contests.reopen()
+
+    def land(self, batch: Batch, reply: Reply) -> None:
+        """The batch in flight has run."""
+        for (db, key), deadline, spared in reply.renewed:
+            self._history(db, key).withdraw(deadline, spared)
+        for db, key in reply.refused:
+            self._history(db, key).refuse()
+        for db, key in reply.disordered:
+            self._history(db, key).disordered = True
+        for db, key in reply.survived:
+            self._history(db, key).outlived = True
+        for (db, key), exists in reply.mismatched.items():
+            self._mismatch(self._history(db, key), exists)
+        for (db, key), (content, fingerprint) in reply.contents.items():
+            history = self._history(db, key)
+            history.content, history.fingerprint = content, fingerprint
+        if reply.scanned:
+            self.walks[0].scanned(*reply.scanned)
+        self.contests.land()
+        self.applied.update(batch.advanced)
+        self.in_flight, self._derived = [], []
+
+    def _mismatch(self, history: History, exists: bool) -> None:
+        if history.contender or history.lacking or not history.in_step or history.failures:
+            history.must_check = True  # too early to tell
+            return
+        self.contests.counts["mismatch"] += 1
+        if exists and self.server.eviction == "noeviction":
+            history.owes_snapshot = True
+        else:
+            history.lacking = True
+
+    def finish_begun(self, frame: Frame, selection: Selection, ran: Counter[Key], batch: Batch) -> Selection:
         """Runs the rest on the keys that have part of the frame, and returns what concerns the others."""
         begun = set(ran)
         runs: list[Run] = [
             (db, [c for c in commands if (db, c[1]) in begun]) for db, commands in selection.runs
         ]
-        self._enter(frame, Selection(runs, []), None)
+        self.enter(frame, Selection(runs, []), None)
         for db, commands in runs:
             for command in commands:
                 ran[db, command[1]] -= 1
@@ -82,7 +169,7 @@ class Ledger:
         runs = [(db, [c for c in commands if (db, c[1]) not in begun]) for db, commands in selection.runs]
         return Selection(runs, selection.sweeps)
 
-    def _with_exact_pops(self, frame: Frame, selection: Selection, lengths: dict[Key, int]) -> Selection:
+    def with_exact_pops(self, frame: Frame, selection: Selection, lengths: dict[Key, int]) -> Selection:
         """`lengths` are of the lists concerned, and follow the frame's commands."""
         runs: list[Run] = []
         for db, commands in selection.runs:
@@ -118,24 +205,24 @@ class Ledger:
         self.conflicts += refused
         self.homeless[site_of(frame.origin), db] += len(refused)
 
-    def _is_uncontended(self, frame: Frame) -> bool:
+    def is_uncontended(self, frame: Frame) -> bool:
         return not (self.contests or self.window.sweeps or self._derived or self.window.unseen_by(frame))
 
     def _if_needed(self, frame: Frame) -> Selection | None:
         """A frame that has run is opened only if it may concern a contended key."""
         plain = all(part.plain for part in frame.parts)
-        selection = NOTHING if plain and self._is_uncontended(frame) else self.selector.select(frame)
+        selection = NOTHING if plain and self.is_uncontended(frame) else self.selector.select(frame)
         return selection if selection.runs or selection.sweeps else None
 
-    def _enter_ran(self, frame: Frame) -> None:
+    def enter_ran(self, frame: Frame) -> None:
         if selection := self._if_needed(frame):
-            self._sweep_histories(selection.sweeps, ran=True)
+            self.sweep_histories(selection.sweeps, ran=True)
             swaps = [sweep for sweep in selection.sweeps if sweep.name == b"@fetch"]
-            self._walks += [Walk(swap, self.server.databases, self.window.floor) for swap in swaps]
+            self.walks += [Walk(swap, self.server.databases, self.window.floor) for swap in swaps]
             # First, so that the histories which it makes get this frame's writes too.
             for db, commands in selection.runs if self._derived else ():
                 self._spoil_derived(db, set(map(_key, commands)))
-            self._enter(frame, selection, None)
+            self.enter(frame, selection, None)
         self.window.enter(frame)
         self.applied[frame.origin] = frame.seq
 
@@ -146,9 +233,9 @@ class Ledger:
                 self._history(db, key).lacking = True
                 changed.add(key)
 
-    def _sweep_histories(self, sweeps: list[Sweep], ran: bool) -> None:
+    def sweep_histories(self, sweeps: list[Sweep], ran: bool) -> None:
         for sweep in sweeps:
-            for db, commands in (run for f in self._in_flight if ran for run in self.selector.select(f).runs):
+            for db, commands in (run for f in self.in_flight if ran for run in self.selector.select(f).runs):
                 if sweep.has_database(db):
                     keys = {key for key in map(_key, commands) if not key.startswith(OWN_PREFIX)}
                     self.contests.load(db, keys, self.applied)
@@ -161,7 +248,7 @@ class Ledger:
                         self.contests.touch(history)
             self.window.sweeps.append(sweep)
 
-    def _enter(self, frame: Frame, selection: Selection, batch: Batch | None) -> None:
+    def enter(self, frame: Frame, selection: Selection, batch: Batch | None) -> None:
         """Record a frame's writes on contended keys. With a batch, also add what should run."""
         unseen = self.window.unseen_by(frame)
         for db, commands in selection.runs:
@@ -244,7 +331,7 @@ class Ledger:
                 if write.kind is Kind.CENSUS or command[0] in (b"@want", b"@expired"):
                     self.contests.unanswered.setdefault((db, key), dict(self.applied))
                 if not doubtful:
-                    result[index] = history.admit(write, self._now_ms)
+                    result[index] = history.admit(write, self.now_ms)
         return [command for command in result if command]
 
     def _record_own(self, history: History, write: Write, doubtful: bool) -> None:

@@ -5,7 +5,6 @@ stream through its echo; pass the frames that it sealed to `enter_local`; `finis
 refuses a batch, bare seals and `enter_local` may go on, and the same batch is sent again.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 
 from rreplay.core.ahead import Ahead
@@ -16,8 +15,7 @@ from rreplay.core.contests import Contests
 from rreplay.core.effects import names_of
 from rreplay.core.frames import Command, Frame, Origin, Position, shard_of, site_of, unpacked_size
 from rreplay.core.guards import Guard, guards_for, length_in
-from rreplay.core.history import History
-from rreplay.core.inbox import as_ran, in_order
+from rreplay.core.inbox import in_order
 from rreplay.core.ledger import Ledger, Server
 from rreplay.core.pops import popped_beyond_one
 from rreplay.core.rewind import Half
@@ -25,13 +23,13 @@ from rreplay.core.selection import Selection, Selector
 from rreplay.core.steps import Moment
 from rreplay.core.sweeping import Walk
 from rreplay.core.window import Frames, Rows, Window
-from rreplay.core.writes import Conflict, Key
+from rreplay.core.writes import Key
 
 BATCH_COMMANDS = 5000
 BATCH_BYTES = 1024 * 1024
 
 
-class Merger(Ledger):
+class Merger:
     def __init__(
         self,
         origin: Origin,
@@ -42,7 +40,7 @@ class Merger(Ledger):
         clock: HybridClock,
         server: Server,
     ) -> None:
-        super().__init__(floor, frames, selector, rows, server)
+        self.ledger = Ledger(floor, frames, selector, rows, server)
         self.origin = origin
         self.stable: Position = dict(floor)
         self.blocked: dict[Origin, str] = {}
@@ -52,7 +50,6 @@ class Merger(Ledger):
         self.limit: Position | None = None  # no other site's frame beyond this is taken
         self.halves: list[Half] = []  # frames of which a failover kept the start
         self.folds = True  # false where every write must be named in `Batch.causes`
-        self._rows = rows
         self._frames, self._clock = frames, clock
         self._shard = shard_of(origin)
         self._staged: list[tuple[Frame, Selection]] = []
@@ -63,12 +60,24 @@ class Merger(Ledger):
         self._is_behind, self._staged_bytes = False, 0
 
     @property
+    def applied(self) -> Position:
+        return self.ledger.applied
+
+    @property
+    def window(self) -> Window:
+        return self.ledger.window
+
+    @property
+    def contests(self) -> Contests:
+        return self.ledger.contests
+
+    @property
     def handled(self) -> Position:
         return self.contests.handled(self.applied)
 
     @property
     def restart_floor(self) -> Position:
-        floors = [self.contests.oldest_floor(), *(walk.floor for walk in self._walks)]
+        floors = [self.contests.oldest_floor(), *(walk.floor for walk in self.ledger.walks)]
         return min(floors, key=lambda floor: floor.timestamp).position
 
     @property
@@ -77,41 +86,16 @@ class Merger(Ledger):
         return bool(
             self._failures
             or self._staged
-            or self._walks
+            or self.ledger.walks
             or (self.contests.can_retire and not self._awaits_half)
         )
 
     def rebuilding(self, applied: Position, wall_us: int, logged: Position | None = None) -> Iterator[None]:
-        """Goes over the frames that ran before a restart, one at a time. Their exact order is lost.
-
-        It reports only the conflicts of frames after `logged`.
-        """
-        self._now_ms, self._rebuilding, unlogged = wall_us // 1000, True, list[Conflict]()
-        for origin in applied:
-            start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
-            self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
-        for frame in as_ran(self._frames, dict(self.applied), applied, self._shard):
+        """Goes over the window after a restart, a frame at a time. It reports conflicts after `logged`."""
+        self.ledger.now_ms = wall_us // 1000
+        for frame in self.ledger.rebuilding(applied, self._shard, logged):
             self._clock.pass_own(frame.timestamp)
-            self._reopen(frame)  # the stored floor may be from before this frame reopened it
-            if shard_of(frame.origin) == self._shard:
-                self._enter_ran(frame)
-            elif selection := self._if_needed(frame):
-                self._sweep_histories(selection.sweeps, ran=False)
-                self._enter(frame, selection, None if self._has_run(frame) else Batch())
-            if logged is not None and frame.seq > logged.get(frame.origin, 0):
-                unlogged += self.conflicts
-            self.conflicts = []
-            self.window.enter(frame)
-            self.applied[frame.origin] = frame.seq
-            self.contests.land()
-            self._derived = []
             yield
-        self._rebuilding = False
-        self.applied.update(applied)
-        self.window.head.update(applied)
-        self._derived, self.conflicts, self.homeless = [], unlogged, Counter()
-        for history in self.contests.unsettled.values():
-            history.unsure, history.ran_before = True, {}
 
     def advance(self, stable: Position) -> None:
         self.stable = stable
@@ -121,20 +105,20 @@ class Merger(Ledger):
         for frame in frames:
             self._clock.pass_own(frame.timestamp)
             self.window.unreleased[frame.origin, frame.seq] = frame
-            self._enter_ran(frame)
+            self.ledger.enter_ran(frame)
         if frames and any(guard.counts for guard in self._guards.values()):
             self._probes = {}  # a length counts only with just the pushes before it
 
     def plan(self, wall_us: int) -> Batch:
-        batch, self._now_ms = Batch(), wall_us // 1000
+        batch, self.ledger.now_ms = Batch(), wall_us // 1000
         while self._failures:
             batch.notes.add(*self._failures.pop())
         if not self._awaits_half:
-            moment = Moment(self._shard, self._now_ms, self.stable, self.window.floor)
+            moment = Moment(self._shard, self.ledger.now_ms, self.stable, self.window.floor)
             self.contests.plan(batch, moment, wall_us)
         if not (self._staged or self._is_held(wall_us) or self._take_folded(batch, wall_us)):
             self._stage(wall_us)
-        if self._walks:
+        if self.ledger.walks:
             self._walk(batch)
         elif self._staged and self._is_probed(batch):
             self._take_staged(batch)
@@ -143,7 +127,7 @@ class Merger(Ledger):
             else:
                 self._guards = {}
                 self._catch_up(batch, wall_us)
-        if not self._walks:
+        if not self.ledger.walks:
             for (db, key), guard in self._guards.items():
                 batch.probes.add(db, guard.probe(key))
         self._probes = {}
@@ -151,7 +135,7 @@ class Merger(Ledger):
         if not (batch.writes or batch.probes or batch.notes):
             # Nothing for Redis: the next seal will record the new position.
             self.applied.update(batch.advanced)
-            batch.advanced, self._in_flight = {}, []
+            batch.advanced, self.ledger.in_flight = {}, []
         return batch
 
     def fold_ahead(self) -> bool:
@@ -164,48 +148,15 @@ class Merger(Ledger):
         return True
 
     def finish(self, batch: Batch, reply: Reply) -> None:
-        for (db, key), deadline, spared in reply.renewed:
-            self._history(db, key).withdraw(deadline, spared)
-        for db, key in reply.refused:
-            self._history(db, key).refuse()
-        for db, key in reply.disordered:
-            self._history(db, key).disordered = True
-        for db, key in reply.survived:
-            self._history(db, key).outlived = True
-        for (db, key), exists in reply.mismatched.items():
-            self._mismatch(self._history(db, key), exists)
-        for (db, key), (content, fingerprint) in reply.contents.items():
-            history = self._history(db, key)
-            history.content, history.fingerprint = content, fingerprint
-        if reply.scanned:
-            self._walks[0].scanned(*reply.scanned)
+        self.ledger.land(batch, reply)
         self._failures += reply.failures
-        self.contests.land()
-        self.applied.update(batch.advanced)
-        self._probes, self._in_flight, self._derived = reply.probes, [], []
-
-    def snapshot(self, db: int, keys: list[bytes]) -> None:
-        """Ship these keys as they are here, once they are settled."""
-        self.contests.load(db, keys, self.applied)
-        for key in keys:
-            self._history(db, key).owes_snapshot = True
-
-    def fetch(self, db: int, keys: list[bytes]) -> None:
-        """The copies here are wrong: ask the other sites for them."""
-        self.contests.load(db, keys, self.applied)
-        for key in keys:
-            self._history(db, key).lacking = True
+        self._probes = reply.probes
 
     def jump(self, applied: Position) -> None:
         """Redis now holds exactly these frames. A later frame that is concurrent reopens the window."""
-        self._rows.clear()
-        old, self.window = self.window, Window(applied, self._frames, self.selector, self._rows)
-        self.window.unreleased, self.window.reaches = old.unreleased, old.reaches
-        self.applied, self.stable = dict(applied), dict(applied)
-        self.contests = Contests(self.window)
-        self._staged, self._in_flight, self._derived = [], [], []
+        self.ledger.jump(applied)
+        self.stable, self._staged = dict(applied), []
         self._guards, self._probes, self.blocked = {}, {}, {}
-        self._walks.clear()
         self._ahead.clear()
 
     def _catch_up(self, batch: Batch, wall_us: int) -> None:
@@ -220,14 +171,14 @@ class Merger(Ledger):
             if folds.is_full or len(self.contests) > 1000:
                 break
             self._stage(wall_us)
-            if not self._staged or self._guards or self._walks:
+            if not self._staged or self._guards or self.ledger.walks:
                 break
             self._take_staged(batch)
         batch.frames[:0] = folds.runs()
 
     def _may_fold_ahead(self, frame: Frame) -> bool:
         is_foreign = site_of(frame.origin) != site_of(self.origin)
-        return self.folds and is_foreign and not self.halves and self._is_uncontended(frame)
+        return self.folds and is_foreign and not self.halves and self.ledger.is_uncontended(frame)
 
     def _take_folded(self, batch: Batch, wall_us: int) -> bool:
         """Frames that meet nothing here need no look at their commands, so their fold can stand in."""
@@ -239,12 +190,12 @@ class Merger(Ledger):
             len(frames) < folded.end - folded.start
             or not all(map(self._may_fold_ahead, frames))
             or self.window.missed_by(frames[0])
-            or any(self.server.lacks(db) for db, _ in folded.runs)
+            or any(self.ledger.server.lacks(db) for db, _ in folded.runs)
         ):
             self._ahead.clear()
             return False
         for frame in frames:
-            self._in_flight.append(frame)
+            self.ledger.in_flight.append(frame)
             self.window.enter(frame)
         batch.frames += folded.runs
         batch.advanced[folded.origin] = folded.end
@@ -257,18 +208,10 @@ class Merger(Ledger):
 
     def _is_held(self, wall_us: int) -> bool:
         return (
-            self.paused or bool(self._walks) or (self.contests.is_crowded(wall_us) and not self._awaits_half)
+            self.paused
+            or bool(self.ledger.walks)
+            or (self.contests.is_crowded(wall_us) and not self._awaits_half)
         )
-
-    def _mismatch(self, history: History, exists: bool) -> None:
-        if history.contender or history.lacking or not history.in_step or history.failures:
-            history.must_check = True  # too early to tell
-            return
-        self.contests.counts["mismatch"] += 1
-        if exists and self.server.eviction == "noeviction":
-            history.owes_snapshot = True
-        else:
-            history.lacking = True
 
     def _until(self) -> Position:
         """How far each origin with waiting frames may be taken."""
@@ -297,7 +240,7 @@ class Merger(Ledger):
         self.pulls = {o: seq for o, seq in self.pulls.items() if seq > self.window.head.get(o, 0)}
         self.blocked, self._guards, commands, size = dict.fromkeys(self.pulls, "gap"), {}, 0, 0
         for frame in self._waiting(self._until(), wall_us):
-            selection = self.selector.select(frame)
+            selection = self.ledger.selector.select(frame)
             if self._must_pull(frame, selection):
                 self.pulls[frame.origin], self.blocked[frame.origin] = frame.seq, "gap"
                 break
@@ -307,8 +250,10 @@ class Merger(Ledger):
             commands += sum(len(run[1]) + popped_beyond_one(run[1]) for run in selection.runs) + 1
             size += unpacked_size(frame)
             if selection.sweeps and not self._has_run(frame):
-                self._sweep_histories(selection.sweeps, ran=False)
-                self._walks += [Walk(s, self.server.databases, self.window.floor) for s in selection.sweeps]
+                self.ledger.sweep_histories(selection.sweeps, ran=False)
+                self.ledger.walks += [
+                    Walk(s, self.ledger.server.databases, self.window.floor) for s in selection.sweeps
+                ]
             self._is_behind = commands >= BATCH_COMMANDS or size >= BATCH_BYTES
             if selection.sweeps or self._is_behind:
                 break
@@ -317,12 +262,14 @@ class Merger(Ledger):
             run for frame, selection in self._staged if not self._has_run(frame) for run in selection.runs
         )
         can_count = not self.halves and not any(self._has_run(frame) for frame, _ in self._staged)
-        self._guards = guards_for((run for run in runs if not self.server.lacks(run[0])), can_count)
+        self._guards = guards_for((run for run in runs if not self.ledger.server.lacks(run[0])), can_count)
 
     def _must_pull(self, frame: Frame, selection: Selection) -> bool:
         if all(part.plain for part in frame.parts) or site_of(frame.origin) == site_of(self.origin):
             return False
-        return any(b"@pull" in names_of(run) for db, run in selection.runs if not self.server.lacks(db))
+        return any(
+            b"@pull" in names_of(run) for db, run in selection.runs if not self.ledger.server.lacks(db)
+        )
 
     def _has_run(self, frame: Frame) -> bool:
         """Another shard of this site wrote it, so any slots that it shares came here with its effects."""
@@ -339,31 +286,25 @@ class Merger(Ledger):
         lengths = {key: length_in(self._probes[key]) for key, guard in self._guards.items() if guard.counts}
         staged, self._staged = self._staged, []
         for frame, selection in staged:
-            self._in_flight.append(frame)
-            self._reopen(frame)
+            self.ledger.in_flight.append(frame)
+            self.ledger.reopen(frame)
             for half in self.halves:
                 if (half.origin, half.seq) == (frame.origin, frame.seq):
-                    selection = self._finish_begun(frame, selection, half.has_run(frame), batch)
+                    selection = self.ledger.finish_begun(frame, selection, half.has_run(frame), batch)
             if lengths:
-                selection = self._with_exact_pops(frame, selection, lengths)
-            self._enter(frame, selection, None if self._has_run(frame) else batch)
+                selection = self.ledger.with_exact_pops(frame, selection, lengths)
+            self.ledger.enter(frame, selection, None if self._has_run(frame) else batch)
             self.window.enter(frame)
             batch.advanced[frame.origin] = frame.seq
 
-    def _reopen(self, frame: Frame) -> None:
-        floor = self.window.floor
-        self.window.reopen(frame)
-        if self.window.floor is not floor:
-            self.contests.reopen()
-
     def _walk(self, batch: Batch) -> None:
-        walk = self._walks[0]
+        walk = self.ledger.walks[0]
         db, keys = walk.step(batch)
         stamp = walk.sweep.stamp
         if shard_of(stamp.origin) == self._shard:
             # A swap: the peers have emptied both databases, and get what is in them now.
             plain = [key for key in keys if not self.contests.get(db, key)]
-            self.snapshot(db, [key for key in keys if self.contests.get(db, key)])
+            self.ledger.snapshot(db, [key for key in keys if self.contests.get(db, key)])
             batch.notes.extend_run(db, [[b"@snap", key] for key in plain])
         elif keys:
             deletes = [[b"del", key] for key in keys]
@@ -373,4 +314,4 @@ class Merger(Ledger):
             batch.frames.extend_run(db, deletes)
             batch.causes.append((stamp, db, deletes))
         if walk.finished and not batch.probes:
-            self._walks.popleft()
+            self.ledger.walks.popleft()

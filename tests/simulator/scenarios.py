@@ -156,7 +156,7 @@ def jobs_outlast_repairs_and_purges(world):
         elif mode == "turns":
             consumer = site
         elif mode == "repair" and site.idle:
-            site.merger.snapshot(0, [b"jobs"])
+            site.merger.ledger.snapshot(0, [b"jobs"])
         elif mode == "purge" and roll < 0.85:
             site.client("DEL", "jobs")
 

@@ -206,8 +206,8 @@ class Site:
                 self._receive(blind=self.world.blind and self.world.random.random() < 0.5)
                 merger.enter_local(self._new)
                 merger.finish(batch, reply)
-                self.counts["conflicts"] += len(merger.conflicts)
-                self._new, self._flight, merger.conflicts = [], None, []
+                self.counts["conflicts"] += len(merger.ledger.conflicts)
+                self._new, self._flight, merger.ledger.conflicts = [], None, []
 
     @property
     def idle(self):
