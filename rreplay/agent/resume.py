@@ -64,11 +64,14 @@ async def await_rings(context: Context, seal: Seal, heads: Position) -> None:
         if held < (held := sum(min(backlog.last(origin), seq) for origin, seq in wanted.items())):
             deadline = time.monotonic() + _PATIENCE_S
         elif time.monotonic() > deadline:
+            if any(seq > max(backlog.last(o), seal.applied.get(o, 0)) for o, seq in heads.items()):
+                # Going on would ship their writes again. The lease stays free for the agent that has them.
+                raise ConnectionError("another agent has frames from its last master that this one lacks")
             return
         await asyncio.sleep(_POLL_S)
 
 
-def _checkpoints(seal: Seal, context: Context, clustered: bool) -> list[Checkpoint]:
+def _checkpoints(seal: Seal, context: Context, clustered: bool, promotion: int | None) -> list[Checkpoint]:
     """The places to go on from, the best first: where this agent's ring ends, and where the seal says."""
     stored, backlog = seal.checkpoint, context.backlog
     origin = seal.origin if backlog.last(seal.origin) else stored.origin
@@ -79,6 +82,8 @@ def _checkpoints(seal: Seal, context: Context, clustered: bool) -> list[Checkpoi
     ring = Checkpoint(frame.replication_id, frame.end_offset, frame.end_db, origin, last, frame.timestamp)
     if origin == stored.origin and last < stored.seq:
         return [ring, stored]
+    if ring.offset == promotion:
+        return [ring]  # if it was sealed alone, the stream has no seal to make the same frame again
     # A frame does not say which migrations were running, and the same rules derive the same frames again.
     return [stored, ring] if clustered and seal.facts.get(RULES_FACT) == rules_digest(context) else [ring]
 
@@ -126,7 +131,7 @@ async def resume(
     else:
         # Another agent may have shipped frames that this one has not heard of, so their numbers stay unused.
         origin = seal.origin if end is None else new_origin(name)
-        for checkpoint in _checkpoints(seal, context, shard.is_cluster):
+        for checkpoint in _checkpoints(seal, context, shard.is_cluster, end):
             if attached := await attach(shard, checkpoint):
                 return Start(*attached, origin, "unbroken")
     return await _begin_anew(shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})

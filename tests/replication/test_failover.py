@@ -89,3 +89,23 @@ def test_writes_that_were_received_but_never_sealed_survive(lab):
     servers.kill_master()
     group.wait_equal()
     assert [site.client().get("count") for site in group] == [b"11", b"11"]
+
+
+def test_unsealed_writes_that_the_replica_has_are_shipped_once_by_a_worker_that_starts_over(lab):
+    servers = deployment(lab, "cluster")
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master = servers.masters()[0]
+    [replica] = servers.replicas(master)
+    group.barrier()
+    pipeline = master.admin.pipeline(transaction=False).execute_command("MULTI").incr("{b}count")
+    pipeline.execute_command("CLIENT", "PAUSE", 60_000, "WRITE").execute_command("EXEC").execute()
+    wait_until(lambda: master.admin.info("clients")["blocked_clients"])
+    wait_until(lambda: replica.admin.keys("{b}count"))
+    replica.admin.config_set("min-replicas-to-write", 9)  # it refuses the first seal after the failover
+    assert servers.kill_master() is replica
+    wait_until(lambda: b.client().get("{b}count") and "NOREPLICAS" in a.agent.log())
+    replica.admin.config_set("min-replicas-to-write", 0)
+    replica.admin.set("{b}after", 1)
+    wait_until(lambda: b.client().get("{b}after"))
+    group.wait_equal()
+    assert [site.client().get("{b}count") for site in group] == [b"1", b"1"]
