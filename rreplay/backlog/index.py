@@ -16,6 +16,7 @@ EVERY_DATABASE = -1
 OVERWROTE, RENEWED, DELETED, REPLACED, BARS_MERGE, DERIVED, EXPIRED = (1 << bit for bit in range(7))
 
 _ROWS_PER_PAGE = 2000
+_FRAMES_PER_PAGE = 200
 _SCHEMA = """
 CREATE TABLE keys (origin, db, key, timestamp, flags, seq, PRIMARY KEY (origin, db, key)) WITHOUT ROWID;
 CREATE TABLE spans (origin PRIMARY KEY, after, last)
@@ -111,6 +112,17 @@ class KeyIndex:
         return True
 
     def between(self, after: Position, until: Position) -> Iterator[list[Row]]:
+        """Small frames share a page, since a busy agent gives its reader only one page a turn."""
+        page: list[Row] = []
+        for count, rows in enumerate(self._by_frame(after, until), 1):
+            page += rows
+            if len(page) >= _ROWS_PER_PAGE or count % _FRAMES_PER_PAGE == 0:
+                yield page
+                page = []
+        if page:
+            yield page
+
+    def _by_frame(self, after: Position, until: Position) -> Iterator[list[Row]]:
         """The rings may turn while this is read."""
         for origin, seq, end in _spans(after, until):
             while seq < min(end, self._backlog.last(origin)):

@@ -77,6 +77,17 @@ def test_the_index_remembers_the_keys_of_frames_that_left_the_ring(tmp_path):
         assert not reopened.knows(*span)
 
 
+def test_the_keys_of_many_small_frames_come_in_few_pages(tmp_path):
+    origin, keys = "a/0/1", [b"key:%d" % n for n in range(450)]
+    with closing(Backlog(tmp_path / "rings", 4 << 20)) as backlog:
+        for seq, key in enumerate(keys, 1):
+            part = pack_part([(0, [[b"del", key]])])
+            backlog.append(Frame((), origin, seq, seq, {}, ALL_SLOTS, "", 0, 0, 0, 0, (part,)))
+        pages = list(KeyIndex(tmp_path / "index", backlog).between({}, {origin: len(keys)}))
+    assert [key for page in pages for _, key, _, _ in page] == keys
+    assert len(pages) == 3
+
+
 def plan(me, phases, winners=()):
     reports = {
         s: Report(s, "0", ALL_SLOTS, f"{s}/0/1", 0, {}, {}, "", "", phase) for s, phase in phases.items()
