@@ -65,7 +65,7 @@ class Recovery(Feature):
         super().__init__(context, terms)
         self.index = KeyIndex(context.config.data_dir / "index.sqlite", context.backlog)
         self.images = Images(context, terms, self.index)
-        self._verification = Verification(context, self.images, self.index)
+        self._verification = Verification(context, self.images, self.index, lambda: bool(self._held_deletes))
         self.commands = {"sync.deletes": self._settle_deletes, "sync.preview": self._preview}
         self.commands["sync.held"] = self._list_deletes
         self.commands |= self._verification.commands
@@ -88,7 +88,7 @@ class Recovery(Feature):
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._verification.run(self._leads, lambda: not self._held_deletes))
+            tasks.create_task(self._verification.run(self._leads))
             await self._keep_house()
 
     def _leads(self) -> bool:

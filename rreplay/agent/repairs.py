@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from rreplay.core.frames import Position, covers, site_of
 from rreplay.core.reports import Report
 from rreplay.core.slots import slot_mask, slot_of
 from rreplay.core.writes import Key
+from rreplay.link.calls import CallError
 from rreplay.repair import choice
 from rreplay.repair.choice import ABSENT, Copy, LastWrite
 from rreplay.repair.image import fingerprint
@@ -47,8 +48,11 @@ def _slices(keys: Iterable[Key]) -> Iterable[tuple[int, list[bytes]]]:
 
 
 class Repairs:
-    def __init__(self, context: Context, images: Images, index: KeyIndex) -> None:
+    def __init__(
+        self, context: Context, images: Images, index: KeyIndex, holds_deletes: Callable[[], bool]
+    ) -> None:
         self._context, self._images, self._index = context, images, index
+        self._holds_deletes = holds_deletes
         context.mesh.serve("repair.copies", self._copies)
         context.mesh.serve("repair.keep", self._keep)
         context.mesh.serve("repair.ship", self._ship)
@@ -114,6 +118,12 @@ class Repairs:
 
     async def _copies(self, _: str, request: Any) -> AsyncGenerator[list[Copy], None]:
         term, keys = self._images.term(request["shard"]), [(db, key) for db, key in request["keys"]]
+        if request["records"] and self._holds_deletes():
+            # No ring has those deletes, so the writes before them would pass for the newest.
+            raise CallError(
+                f"deletes wait at site {self._context.config.site}; "
+                "run `rreplay sync --confirm-deletes` or `rreplay sync --refuse-deletes` there"
+            )
         applied, pace, found = dict(term.merger.applied), Pace(request["share"]), {}
         writes = await self._last_writes(set(keys), {}, applied, pace) if request["records"] else {}
         for db, names in _slices(keys):

@@ -29,11 +29,13 @@ log = logging.getLogger(__name__)
 
 
 class Verification:
-    def __init__(self, context: Context, images: Images, index: KeyIndex) -> None:
+    def __init__(
+        self, context: Context, images: Images, index: KeyIndex, holds_deletes: Callable[[], bool]
+    ) -> None:
         self._context = context
         self._comparisons, self._repairs = (
             Comparisons(context, images, index),
-            Repairs(context, images, index),
+            Repairs(context, images, index, holds_deletes),
         )
         self.commands = {"verify": self._verify, "repair.plan": self._plan, "repair.apply": self._apply}
         self.results: dict[str, dict[str, Any]] = {}  # the last, by site
@@ -105,7 +107,7 @@ class Verification:
         self._repaired.inc(len(mends))
         yield len(mends)
 
-    async def run(self, leads: Callable[[], bool], may_repair: Callable[[], bool]) -> None:
+    async def run(self, leads: Callable[[], bool]) -> None:
         """Of two sites, the one whose name comes first compares them; of its agents, the one that `leads`."""
         began, announced = time.monotonic(), None
         while True:
@@ -115,14 +117,14 @@ class Verification:
                 self._context.mesh.announce("verifies", announced := bool(interval_s))
             if interval_s and time.monotonic() - began >= interval_s and leads():
                 for site in filter(self._is_ours, self._sites([])):
-                    await self._tend(site, may_repair)
+                    await self._tend(site)
                 began = time.monotonic()
 
     def _is_ours(self, site: str) -> bool:
         theirs_too = self._context.mesh.announcements("verifies").get(site, True)
         return self._context.config.site < site or not theirs_too
 
-    async def _tend(self, site: str, may_repair: Callable[[], bool]) -> None:
+    async def _tend(self, site: str) -> None:
         keys: list[Key] = []
         async for kind, value in self._compare(site, _BACKGROUND_SHARE):
             if kind == "differences":
@@ -131,7 +133,7 @@ class Verification:
                 log.info("cannot compare with site %s now: %s", site, value["error"])
                 return
         try:
-            planned = await self._repairs.plan(keys, None, _BACKGROUND_SHARE) if keys and may_repair() else []
+            planned = await self._repairs.plan(keys, None, _BACKGROUND_SHARE) if keys else []
             await self._repairs.apply(mends := [mend for mend in planned if mend.reason in CERTAIN])
         except CallError as error:
             log.warning("cannot repair the keys that differ from site %s: %s", site, error)

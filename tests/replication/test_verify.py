@@ -160,6 +160,20 @@ def test_the_background_pass_repairs_what_is_certain_and_reports_the_rest(new_pa
     assert (a.client().get("stray"), b.client().get("stray")) == (None, b"1")
 
 
+def test_no_repair_undoes_deletes_that_wait_at_another_site(new_pair):
+    a, b = group = new_pair(b=("--repl-backlog-size", "16kb"), settings={"verify_interval": "1s"})
+    fill(a.client(), "key:", 1100)
+    group.wait_equal()
+    b.agent.stop()
+    b.client().delete(*(f"key:{n}" for n in range(1100)))
+    fill(b.client(), "filler:", 3000, size=100)
+    b.agent.start()
+    wait_until(lambda: "deletes wait at site b" in a.agent.log(), 60)
+    result = a.agent.cli("repair", "--yes")
+    assert result.returncode != 0 and "deletes wait at site b" in result.stderr
+    assert not b.client().keys("key:*")
+
+
 def test_a_dry_run_tells_what_first_contact_would_do_and_changes_nothing(new_pair):
     a, b = group = new_pair(start=False, b=("--maxmemory", "3mb"))
     fill(a.client(), "key:", 4000, size=1000)
