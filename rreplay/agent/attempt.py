@@ -328,7 +328,9 @@ class Attempt:
                 theirs = touched(copy.theirs, db, keys)
                 keys = [key for key in keys if theirs(key) or key in raced]
             if copy.terms.crosses_gap and copy.terms.final:
-                copy.to_ship.add([(db, key, 0, 0) for key in keys if key not in raced])
+                # One that only expired here would go as a delete, and end a key that the donor renewed.
+                written = [key for key, (at, _) in copy.mine.find(db, keys).items() if at]
+                copy.to_ship.add([(db, key, 0, 0) for key in written if key not in raced])
                 keys = list(raced)
             self.to_fetch.add([(db, key, 0, 0) for key in keys if heard])
             await self._pace.rest()

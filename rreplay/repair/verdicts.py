@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from rreplay.backlog.index import DELETED, DERIVED, OVERWROTE, RENEWED
+from rreplay.backlog.index import DELETED, DERIVED, EXPIRED, OVERWROTE, RENEWED
 
 WHOLE = OVERWROTE | DERIVED  # a copy that such a write left needs nothing of the donor's
 
@@ -32,6 +32,8 @@ class Terms(NamedTuple):
 def decide(terms: Terms, here: bool, there: bool, mine: Touch, theirs: Touch) -> Action:
     """For a key whose copies differ."""
     if terms.crosses_gap:
+        if here and theirs and not theirs[0] and theirs[1] & EXPIRED and not terms.blind:
+            return Action.SHIP  # nobody wrote it there, and it has outlived that deadline here
         if mine and theirs and terms.final:
             return Action.OVERRULE if mine[0] > theirs[0] else Action.YIELD
         if mine:

@@ -309,6 +309,23 @@ def test_a_partition_that_outlasts_the_rings(new_pair, overflowing):
         assert ("a-later", "gap") in losers(a) | losers(b)
 
 
+def test_a_key_renewed_in_a_partition_outlives_an_expiry_that_left_the_ring(new_pair):
+    a, b = group = new_pair(settings={"backlog_size": "4mb"})
+    deadline_ms = time.time_ns() // 10**6 + 3_600_000
+    stamped(b, f"SET session 1 PXAT {deadline_ms}")
+    group.wait_equal()
+    group.cut(a, b)
+    stamped(b, f"PEXPIREAT session {deadline_ms + 1000}")
+    behind_the_stream(a, "PEXPIRE", "session", 1)
+    wait_until(lambda: not a.client().exists("session"))
+    fill(a.client(), "filler:", 6000, size=1000)
+    stamped(a, "SET marker 1")
+    group.heal()
+    wait_syncs(b, "gap")
+    group.wait_equal()
+    assert a.client().pexpiretime("session") == deadline_ms + 1000
+
+
 def test_closing_a_gap_sends_only_the_keys_written_in_it(new_pair):
     a, b = group = new_pair(settings={"backlog_size": "4mb"}, start=False)
     fill(a.client(), "old:", 10_000, size=1000)

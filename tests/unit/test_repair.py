@@ -7,7 +7,7 @@ import pytest
 
 from rreplay import rdb
 from rreplay.backlog import Backlog
-from rreplay.backlog.index import DELETED, DERIVED, EXPIRED, OVERWROTE, RENEWED, KeyIndex
+from rreplay.backlog.index import BARS_MERGE, DELETED, DERIVED, EXPIRED, OVERWROTE, RENEWED, KeyIndex
 from rreplay.core.frames import ALL_SLOTS, Frame, pack_part
 from rreplay.core.reports import Report
 from rreplay.core.routing import KeyRules
@@ -144,3 +144,11 @@ def test_parcels_begun_while_the_image_arrives_are_those_of_the_whole_image(tmp_
 )
 def test_a_refill_keeps_the_only_copy_of_what_a_client_derived_or_renewed(mine, theirs, expected):
     assert decide(Terms(True, True), True, False, (2, mine), (1, theirs)) is expected
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [((0, EXPIRED | BARS_MERGE), Action.SHIP), ((1, EXPIRED), Action.TAKE), ((0, BARS_MERGE), Action.TAKE)],
+)
+def test_across_a_gap_an_expiry_alone_ends_no_key_that_lives_here(theirs, expected):
+    assert decide(Terms(False, False, crosses_gap=True), True, False, None, theirs) is expected
