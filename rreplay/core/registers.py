@@ -9,11 +9,9 @@ from rreplay.core.effects import Cell, Kind, narrowed
 from rreplay.core.frames import Command
 from rreplay.core.writes import Conflict, Write
 
+# No removals: one may empty the key at one site only, and only a history is sure to check its deadline.
 _FAMILIES = {
-    spelling: family
-    for family, names in enumerate(([b"set"], [b"hset", b"hdel"], [b"sadd", b"srem"], [b"zadd", b"zrem"]), 1)
-    for name in names
-    for spelling in (name, name.upper())
+    spelling: name for name in (b"set", b"hset", b"sadd", b"zadd") for spelling in (name, name.upper())
 }
 _MOST_WRITES = 16  # a busier key's history saves reading them all again for each frame
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from rreplay.core import copies, history, merger
+from rreplay.core import contests, copies, history, merger
 from rreplay.lab import Lab
 from tests.simulator import scenarios
 from tests.simulator.runner import Runner
@@ -101,6 +101,25 @@ def test_a_pop_with_the_highest_count_holds_nobody_up(runner, contended):
         assert other.client("LRANGE", "jobs", 0, -1) == [b"4"] * contended
 
     runner.run(drain, seed=1, sites=2)
+
+
+def test_a_set_that_one_site_empties_agrees_on_its_deadline_in_a_flood_of_conflicts(runner, monkeypatch):
+    monkeypatch.setattr(contests, "_MOST_UNCHECKED", 0)
+
+    def one_empties_while_another_adds(world):
+        first, second = world.sites
+        first.client("SADD", "tags", "old")
+        first.client("PEXPIREAT", "tags", first.now_ms + scenarios.FAR_MS)
+        world.settle()
+        first.client("SREM", "tags", "old")
+        first.step()
+        second.client("SADD", "tags", "new")
+        second.step()
+        world.settle()
+        world.contents()
+        assert list(first.client("SMEMBERS", "tags")) == [b"new"]
+
+    runner.run(one_empties_while_another_adds, seed=3, sites=2)
 
 
 def test_a_seed_gives_the_same_run_again(runner, capsys):
