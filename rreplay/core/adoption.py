@@ -15,7 +15,7 @@ from rreplay.core.history import Content, History, brings_element
 from rreplay.core.steps import Step, is_deadline
 from rreplay.core.writes import Write
 
-_NAMED = {"list": (b"lpush", b"rpush", b"@insert"), "zset": (b"zadd", b"zrem")}
+_NAMED = {"list": (b"lpush", b"rpush", b"@insert"), "zset": (b"zadd", b"zrem", b"@zrun")}
 
 
 def type_of(content: Content) -> str:
@@ -47,7 +47,7 @@ def adopt(history: History, right: Canonical) -> Step | None:
         has_run.update(write.order for write in right.rest if before.covers(write))
     kept = [write for write in right.rest if write.order in has_run and not is_deadline(write)]
     named = all(w.name in _NAMED[family] or (w.kind is Kind.TAKE and not brings_element(w)) for w in kept)
-    if not named or not (payload or kept):
+    if not named or not (payload or kept) or _shares_a_score(history.writes):
         return None
 
     content = history.content
@@ -77,6 +77,14 @@ def adopt(history: History, right: Canonical) -> Step | None:
     return Step(commands)
 
 
+def _shares_a_score(writes: list[Write]) -> bool:
+    """Whether a score may depend on the order of two sites' writes, which dropping members cannot mend."""
+    origins = {write.command[3]: write.origin for write in writes if write.name == b"@zrun"}
+    return bool(origins) and any(
+        origins.get(cell, w.origin) != w.origin for w in writes for cell in w.effect.cells(w.command)
+    )
+
+
 def _elements(content: Content, family: str) -> list[bytes]:
     if not isinstance(content, bytes):
         return list(content[0])
@@ -91,7 +99,7 @@ def _expected(elements: list[bytes], writes: list[Write], family: str) -> list[b
         return [element for element in lists.expected([*elements], writes, False) if element is not None]
     members = set(elements)
     for write in writes:
-        if write.name == b"zadd":
+        if write.name in (b"zadd", b"@zrun"):
             members.update(write.command[3::2])
         elif write.name == b"zrem":
             members.difference_update(write.command[2:])

@@ -115,7 +115,7 @@ def effective(writes: list[Write]) -> list[Write]:
     assigned: dict[str, set[Cell]] = {}
     has_field_deadlines = any(write.command[0] == b"@hexpire" for write in writes)
     for write in reversed(writes):
-        if write.kind is Kind.ASSIGN or write.kind is Kind.ADD:
+        if write.kind is Kind.ASSIGN or write.kind is Kind.ADD or write.command[0] == b"@zrun":
             dead = assigned.setdefault(write.effect.family, set())
             cells = write.effect.cells(write.command)
             if not dead.isdisjoint(cells):

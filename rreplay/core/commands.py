@@ -127,7 +127,7 @@ def _hsetex(c: Command) -> Iterable[Command]:
 def _zincrby(c: Command) -> Iterable[Command]:
     # Fractions round differently in different orders.
     whole = re.fullmatch(rb"-?\d{1,15}(\.0*)?", c[2])
-    return ([b"zincrby", *c[1:]] if whole else [b"@run", c[1], c],)
+    return ([b"zincrby", *c[1:]] if whole else [b"@zrun", c[1], c, c[3]],)
 
 
 def _zadd(c: Command) -> Iterable[Command]:
@@ -139,7 +139,8 @@ def _zadd(c: Command) -> Iterable[Command]:
         return _zincrby([b"zincrby", c[1], *pairs])
     # Of several members, some may have been refused, and the stream does not say which.
     if flags - {b"CH"} and (len(pairs) > 2 or flags & {b"GT", b"LT"}):
-        return ([b"@run", c[1], c],)
+        each = zip(pairs[::2], pairs[1::2], strict=True)
+        return [[b"@zrun", c[1], [*c[:start], score, member], member] for score, member in each]
     return ([b"zadd", c[1], *pairs],)
 
 

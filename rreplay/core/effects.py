@@ -84,6 +84,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"zadd": Effect(Kind.ASSIGN, "zset", _at(3, 2), 2),
     b"zrem": Effect(Kind.ASSIGN, "zset", _at(2, 1), 1),
     b"zincrby": Effect(Kind.ADD, "zset", _one(3)),
+    b"@zrun": Effect(Kind.OPAQUE, "zset", _one(3)),  # key command member: it depends on the score
     b"@ztake": Effect(Kind.TAKE, "zset"),  # key command
     b"lpush": Effect(Kind.PUSH, "list"),
     b"rpush": Effect(Kind.PUSH, "list"),

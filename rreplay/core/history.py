@@ -270,7 +270,7 @@ class History:
         if (kind is Kind.TAKE or name == b"@give") and unsafe:
             self.skip(write)
             return None
-        if kind is Kind.ASSIGN or kind is Kind.ADD:
+        if kind is Kind.ASSIGN or kind is Kind.ADD or name == b"@zrun":
             if self._is_late(write):
                 self.held_until_ms = self.held_until_ms or now_ms + _HOLD_MS
                 self.held.append(write)

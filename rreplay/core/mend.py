@@ -180,6 +180,15 @@ def _cells(writes: list[Write]) -> dict[Cell, CellState]:
     return cells
 
 
+def _orders(writes: list[Write], cells: set[Cell]) -> dict[Cell, list[Order]]:
+    """The order in which each of these cells was written."""
+    orders: dict[Cell, list[Order]] = {}
+    for write in writes:
+        for cell in cells.intersection(write.effect.cells(write.command)):
+            orders.setdefault(cell, []).append(write.order)
+    return orders
+
+
 def _mend_cells(
     history: History, right: list[Write], ran: list[Write], unsure: bool, queue: bool, moment: Moment
 ) -> Step | None:
@@ -187,6 +196,9 @@ def _mend_cells(
     if queue:
         alive = {write.order for write in right}
         if any(w.kind is Kind.PUSH and w.order not in alive for w in ran):
+            return None
+        scored = {cell for w in right + ran if w.kind is Kind.OPAQUE for cell in w.effect.cells(w.command)}
+        if scored and _orders(right, scored) != _orders(effective(ran), scored):
             return None
     elif not _only_cells(right + ran):
         order = [[w.order for w in writes if not is_deadline(w)] for writes in (right, effective(ran))]

@@ -66,12 +66,19 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
         history.trim_below(census, moment.floor)
     now_us = moment.now_ms * 1000
     history.waiting_since_us = history.waiting_since_us or now_us
-    takes = [w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"]
+    takes = _reads_first([w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"])
     leads = (disputed and moment.is_own((takes or later)[-1])) or (history.astray and history.owed)
     patience_us = _PATIENCE_US + moment.unsettled * _PATIENCE_PER_KEY_US
     if not (leads or history.owes_census or now_us - history.waiting_since_us > patience_us):
         return WAITING
     return Step(note=_census(history, right))
+
+
+def _reads_first(takes: list[Write]) -> list[Write]:
+    """A producer that caps a stream is not its consumer, and its copy may lack what a group has read."""
+    if all(write.name != b"@group" for write in takes):
+        return takes
+    return [w for w in takes if w.name != b"@xtake" or w.command[2][0].lower() != b"xtrim"]
 
 
 def _census(history: History, right: Canonical) -> Command:
@@ -160,6 +167,7 @@ def _install(
 ) -> Step:
     """A stream takes the census's ids, unless this site has handed out its own since."""
     takes = [w for w in right.rest if w.kind is Kind.TAKE and (moment.is_own(w) or w.origin == census.origin)]
+    takes = _reads_first(takes)
     declines = (takes and moment.is_own(takes[-1])) or (census.command[4] and not history.astray)
     key, top = history.key, None if history.fingerprint else history.content
     if top is None and not declines:

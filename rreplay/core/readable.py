@@ -19,7 +19,12 @@ def _flat(item: Any) -> Iterator[bytes]:
 
 def _spelt(command: Command) -> Command:
     match command:
-        case [b"@run" | b"@ztake" | b"@ltake" | b"@xtake" | b"@group" | b"@publish", _, list(inner), *_]:
+        case [
+            b"@run" | b"@zrun" | b"@ztake" | b"@ltake" | b"@xtake" | b"@group" | b"@publish",
+            _,
+            list(inner),
+            *_,
+        ]:
             return inner
         case [b"@derive" | b"@merge", _, _, list(inner), *_]:
             return inner

@@ -234,6 +234,7 @@ special['@hkeep'] = function(c)
   end
 end
 special['@run'] = function(c) return try(unpack(c[3])) end
+special['@zrun'] = special['@run']
 special['@refuse'] = function(c) return {err = c[3]} end
 
 special['@publish'] = function(c)

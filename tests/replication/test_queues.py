@@ -102,6 +102,25 @@ def test_late_sorted_set_pops_take_no_new_members(pair, drain):
     assert settled(pair) == {"jobs": {"new": 1, "newer": 2}}
 
 
+@pytest.mark.parametrize("add", ["ZADD jobs NX 1 new 5 y", "ZADD jobs LT 1 new", "ZINCRBY jobs 1.0e0 new"])
+def test_a_pop_takes_only_its_member_beside_an_addition_that_depends_on_the_score(pair, add):
+    a, b = pair
+    run(a, "ZADD jobs 5 x 6 y")
+    with partition(pair):
+        run(b, add)
+        run(a, "ZPOPMIN jobs")
+    assert settled(pair) == {"jobs": {"new": 1, "y": 6}}
+
+
+def test_a_later_removal_beats_an_addition_that_depends_on_the_score(pair):
+    a, b = pair
+    run(a, "ZADD best 1 x 1 y")
+    with partition(pair):
+        run(a, "ZADD best GT 9 x 9 y")
+        run(b, "ZREM best x; ZADD best GT 5 y")
+    assert settled(pair) == {"best": {"y": 9}}
+
+
 def test_one_consumer_gets_each_job_of_both_sites_once(pair):
     consumer = pair["b"].client()
 
@@ -217,6 +236,17 @@ def test_a_capped_add_trims_nothing_that_only_the_other_site_has_seen(pair, cap)
         run(b, "XADD events 3-0 job b1; XADD events 4-0 job b2; XADD events 5-0 job b3")
         run(a, f"XADD events {cap} 8-0 job a1; XADD events {cap} 9-0 job a2")
     assert by_site(bodies(settled(pair)["events"])) == ["a1", "a2", "b1", "b2", "b3"]
+
+
+def test_a_capped_add_undoes_no_read_at_the_consuming_site(pair):
+    a, b = pair
+    run(a, "XGROUP CREATE events workers $ MKSTREAM; XADD events 1-0 job 1; XADD events 2-0 job 2")
+    with partition(pair):
+        run(b, "XREADGROUP GROUP workers w STREAMS events >; XACK events workers 1-0")
+        run(a, "XADD events MAXLEN 100 3-0 job 3")
+    stream = settled(pair)["events"]
+    assert bodies(stream) == ["1", "2", "3"]
+    assert stream["groups"] == {"workers": {"last_delivered": "2-0", "pending": ["2-0"]}}
 
 
 def test_an_approximate_cap_trims_the_same_entries_at_both_sites(pair):
