@@ -154,18 +154,23 @@ class Ledger:
 
     def finish_begun(self, frame: Frame, selection: Selection, ran: Counter[Key], batch: Batch) -> Selection:
         """Runs the rest on the keys that have part of the frame, and returns what concerns the others."""
-        begun = set(ran)
+        begun, stamp = set(ran), Stamp.of(frame)
         runs: list[Run] = [
             (db, [c for c in commands if (db, c[1]) in begun]) for db, commands in selection.runs
         ]
         self.enter(frame, Selection(runs, []), None)
         for db, commands in runs:
-            for command in commands:
+            for index, command in enumerate(commands):
                 ran[db, command[1]] -= 1
-                if ran[db, command[1]] < 0:
-                    batch.frames.add(db, command)
                 if history := self.contests.get(db, command[1]):
                     history.unsure = True
+                if ran[db, command[1]] >= 0:
+                    continue
+                write = stamp.write(index, command)
+                if history and (write.kind is Kind.TAKE or write.name == b"@give"):
+                    history.skip(write)  # another element may be in that place by now
+                else:
+                    batch.frames.add(db, command)
         runs = [(db, [c for c in commands if (db, c[1]) not in begun]) for db, commands in selection.runs]
         return Selection(runs, selection.sweeps)
 

@@ -109,3 +109,28 @@ def test_unsealed_writes_that_the_replica_has_are_shipped_once_by_a_worker_that_
     wait_until(lambda: b.client().get("{b}after"))
     group.wait_equal()
     assert [site.client().get("{b}count") for site in group] == [b"1", b"1"]
+
+
+def test_the_pops_in_the_missed_half_of_a_frame_take_no_other_job(lab):
+    servers = lab.sentinel()
+    a, _ = group = lab.sites("a", "b", redis={"a": servers})
+    master, [replica] = servers.master(), servers.replicas()
+    group.barrier()
+    a.agent.signal(signal.SIGSTOP)  # so that one seal closes both halves
+    master.admin.rpush("jobs", "first")
+    master.admin.lpop("jobs")
+    master.admin.set("kept", 1)
+    wait_until(lambda: replica.admin.get("kept"))
+    cut_off(replica, master)
+    master.admin.rpush("jobs", "second")
+    master.admin.lpop("jobs")
+    master.admin.set("missed", 1)
+    a.agent.signal(signal.SIGCONT)
+    wait_until(lambda: group["b"].client().get("missed"))
+    a.agent.kill()
+    servers.kill_master()
+    replica.admin.rpush("jobs", "untaken")
+    a.agent.start()
+    wait_until(lambda: replica.admin.get("missed"))
+    group.wait_equal()
+    assert b"untaken" in replica.admin.lrange("jobs", 0, -1)
