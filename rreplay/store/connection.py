@@ -11,6 +11,7 @@ from typing import Any, Self
 import hiredis
 
 from rreplay.config import Address
+from rreplay.core import resp
 from rreplay.errors import UserError
 
 CONNECT_TIMEOUT_S = 3.0
@@ -21,7 +22,6 @@ CLIENT_NAME = "rreplay"
 _INCOMPLETE = object()  # the default, False, equals a reply of 0
 
 Argument = bytes | str | int
-_pack: Callable[[Any], bytes] = hiredis.pack_command
 
 
 class RedisError(Exception):
@@ -51,7 +51,7 @@ def is_large(command: list[Any]) -> bool:
 def _pieces(command: list[Any]) -> Iterator[bytes]:
     """Packing would copy a large value twice."""
     if not is_large(command):
-        yield _pack(tuple(command))
+        yield resp.pack(tuple(command))
         return
     yield b"*%d\r\n" % len(command)
     for argument in command:
@@ -138,7 +138,7 @@ class Connection(asyncio.Protocol):
     def send(self, *command: Argument) -> None:
         if self.error:
             raise self.error  # uvloop would raise RuntimeError
-        self.transport.write(_pack(command))
+        self.transport.write(resp.pack(command))
 
     def send_packed(self, data: bytes | bytearray, count: int) -> None:
         """That many commands, already in RESP. Their replies are dropped."""
@@ -158,7 +158,7 @@ class Connection(asyncio.Protocol):
             if len(commands) < _SLICE_COMMANDS and any(map(is_large, some)):
                 self.transport.writelines(piece for command in some for piece in _pieces(command))
             else:
-                self.transport.write(b"".join(map(_pack, map(tuple, some))))
+                self.transport.write(b"".join(map(resp.pack, map(tuple, some))))
 
     async def call(self, *command: Argument, timeout: float = CALL_TIMEOUT_S) -> Any:
         [reply] = await self.pipeline([command], timeout)
@@ -175,7 +175,7 @@ class Connection(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         futures = [loop.create_future() for _ in commands]
         self._waiting += futures
-        self.transport.writelines(map(_pack, commands))
+        self.transport.writelines(map(resp.pack, commands))
         silence = loop.call_later(timeout, self.close, TimeoutError(f"Redis at {self.node} does not answer"))
         try:
             replies = [await future for future in futures]
