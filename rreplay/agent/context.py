@@ -45,4 +45,5 @@ class Context:
     opener: Opener
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
     counts: Counter[str] = field(default_factory=Counter)
+    processes: int = 1  # of this agent, each with its own rings
     config_problem: str | None = None  # why the file is not what is in force
