@@ -178,8 +178,14 @@ async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Po
 
 async def _measure(context: Context, shard: Shard, frame: Frame, end: int) -> Half | None:
     start = Checkpoint(frame.replication_id, frame.start_offset, frame.start_db, frame.origin, 0, 0)
+    capture = await _read_again(context, shard, start, end)
+    return half_of(frame, capture.unsealed()) if capture else None
+
+
+async def _read_again(context: Context, shard: Shard, start: Checkpoint, end: int) -> Capture | None:
+    """A capture of the stream between two places, if Redis still has it."""
     capture = Capture(start, context.rules, await shard.key_specs(), shard.is_cluster)
-    if (attached := await attach(shard, start)) is None:
+    if start.offset >= end or (attached := await attach(shard, start)) is None:
         return None
     missing, complete = end - start.offset, asyncio.Event()
 
@@ -193,7 +199,22 @@ async def _measure(context: Context, shard: Shard, frame: Frame, end: int) -> Ha
         replica.pour(feed)
         async with asyncio.timeout(CALL_TIMEOUT_S):
             await complete.wait()
-    return half_of(frame, capture.unsealed())
+    return capture
+
+
+async def seal_that_arrived(context: Context, shard: Shard, remembered: Seal, end: int) -> Seal | None:
+    """For a promoted master with no own key. The seal that this agent remembers may never have reached it,
+    so only one in the stream that it followed tells which remote writes it has."""
+    capture = await _read_again(context, shard, remembered.checkpoint, end)
+    return capture.last_seal if capture and not capture.emptied else None
+
+
+async def begin_at_promotion(context: Context, shard: Shard, name: str, seal: Seal, end: int) -> Start:
+    """For a promoted master whose position nothing tells. Its clients' writes since then are all read."""
+    origin, kept = new_origin(name), {seal.origin: _sealed_by(seal, context.backlog)}
+    if attached := await attach(shard, Checkpoint(seal.checkpoint.replication_id, end, 0, origin, 0, 0)):
+        return Start(*attached, origin, "broken", True, kept)
+    return await _begin_anew(shard, name, "broken", kept)
 
 
 async def _start_backlog(shard: Shard) -> None:

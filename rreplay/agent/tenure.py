@@ -14,7 +14,16 @@ from rreplay.agent.feature import Feature
 from rreplay.agent.judge import Judge
 from rreplay.agent.leases import ADDRESS_FACT, Leases
 from rreplay.agent.resharding import UNREAD, Rearranged, Resharding
-from rreplay.agent.resume import RULES_FACT, Start, begin_added, resume, rules_digest
+from rreplay.agent.resume import (
+    RULES_FACT,
+    Start,
+    begin_added,
+    begin_at_promotion,
+    promoted_at,
+    resume,
+    rules_digest,
+    seal_that_arrived,
+)
 from rreplay.agent.tail import Tail
 from rreplay.agent.term import Term
 from rreplay.backlog.rows import DiskRows
@@ -87,8 +96,13 @@ class Tenure:
     async def attach(
         self, name: str, stored: Stored | None, seal: Seal | None, info: dict[str, str], all_framed: bool
     ) -> Tail:
-        context = self._context
-        start = await resume(context, self._shard, f"{context.config.site}/{name}", seal, info, all_framed)
+        context, shard, full_name = self._context, self._shard, f"{self._context.config.site}/{name}"
+        if seal and not stored and (end := promoted_at(seal.checkpoint.replication_id, info)) is not None:
+            if (arrived := await seal_that_arrived(context, shard, seal, end)) is None:
+                start = await begin_at_promotion(context, shard, full_name, seal, end)
+                return await self._follow(name, start, seal)
+            seal = arrived
+        start = await resume(context, shard, full_name, seal, info, all_framed)
         if start.halves or any(seq < context.backlog.last(o) for o, seq in (start.kept or {}).items()):
             log.info("Redis at %s lacks writes that this site has shipped", self._seat.node)
         return await self._follow(name, start, seal)

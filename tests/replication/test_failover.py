@@ -42,6 +42,7 @@ def test_the_tail_that_a_lagging_replica_missed_comes_back(lab, kind):
     master = servers.masters()[0]
     replica = (servers.replicas(master) if kind == "cluster" else servers.replicas())[0]
     with counting(group) as counters:
+        wait_until(lambda: replica.admin.keys("__rreplay*"))  # one that has no seal is refilled instead
         cut_off(replica, master)
         counters.wait_for_more(300)
         a.client().set("{b}missed", "yes")
@@ -134,3 +135,46 @@ def test_the_pops_in_the_missed_half_of_a_frame_take_no_other_job(lab):
     wait_until(lambda: replica.admin.get("missed"))
     group.wait_equal()
     assert b"untaken" in replica.admin.lrange("jobs", 0, -1)
+
+
+@pytest.mark.parametrize("writer", ["a", "b"])
+def test_a_promoted_replica_that_never_got_a_seal_gets_every_write(lab, writer):
+    servers = lab.sentinel()
+    master, [replica] = servers.master(), servers.replicas()
+    cut_off(replica, master)
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    for name in {writer, "b"}:
+        group[name].client().incr(f"count:{name}")
+    wait_until(lambda: master.admin.get("count:b") and b.client().get(f"count:{writer}"))
+    a.agent.signal(signal.SIGSTOP)
+    servers.kill_master()
+    replica.admin.incr("count:b")
+    a.agent.signal(signal.SIGCONT)
+    wait_until(lambda: b.client().get("count:b") == b"2")
+    assert len(group.wait_equal()) == len({writer, "b"})
+    assert replica.admin.get("count:b") == b"2"
+
+
+@pytest.mark.parametrize("missed", [False, True])
+def test_a_flush_that_took_the_seal_just_before_a_failover_stands(lab, missed):
+    servers = lab.sentinel()
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master, [replica] = servers.master(), servers.replicas()
+    b.client().incr("flushed")
+    group.wait_equal()
+    wait_until(lambda: replica.admin.get("flushed"))
+    a.agent.signal(signal.SIGSTOP)
+    master.admin.flushdb()
+    wait_until(lambda: not replica.admin.dbsize())
+    cut_off(replica, master)
+    if missed:
+        a.agent.signal(signal.SIGCONT)
+        wait_until(lambda: not b.client().exists("flushed"))
+        b.client().incr("count")
+        wait_until(lambda: master.admin.get("count"))
+    servers.kill_master()
+    a.agent.signal(signal.SIGCONT)
+    wait_until(lambda: not b.client().exists("flushed"))
+    b.client().incr("count")
+    assert len(group.wait_equal()) == 1
+    assert replica.admin.get("count") == b"%d" % (1 + missed)
