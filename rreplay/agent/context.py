@@ -1,4 +1,4 @@
-"""What the workers of one agent share."""
+"""What the workers of one process share."""
 
 import time
 from collections import Counter
@@ -19,6 +19,15 @@ def wall_us() -> int:
     return time.time_ns() // 1000
 
 
+def agent_of(process: str) -> str:
+    """An agent's main process has the agent's id, and its children are `ID.1`, `ID.2` and so on."""
+    return process.partition(".")[0]
+
+
+def number_of(process: str) -> int:
+    return int(process.partition(".")[2] or 0)
+
+
 def rules_of(config: Config) -> KeyRules:
     routes = [Route(route.keys, route.sites, route.sites_from_key) for route in config.routes]
     chosen = config.filter
@@ -36,7 +45,7 @@ def rules_of(config: Config) -> KeyRules:
 @dataclass
 class Context:
     config: Config
-    agent_id: str
+    agent_id: str  # of this process
     backlog: Backlog
     mesh: Mesh
     conflicts: ConflictLog
