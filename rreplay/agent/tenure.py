@@ -73,7 +73,7 @@ class SavedSeal:
         saved = None
         while True:
             if tail.last_seal is not saved and (saved := tail.last_seal):
-                self.save(saved)
+                await asyncio.to_thread(self.save, saved)  # a rename waits for the disk
             await asyncio.sleep(_SAVE_S)
 
 

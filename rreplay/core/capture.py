@@ -14,6 +14,7 @@ from operator import itemgetter
 import msgspec
 
 from rreplay.core import commands as table
+from rreplay.core import resp
 from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, SWEEPS, names_of
 from rreplay.core.frames import (
     Command,
@@ -38,6 +39,13 @@ from rreplay.core.verbatim import Verbatim
 _NO_WRITES = frozenset({b"SELECT", b"REPLCONF", b"MULTI", b"EXEC"})
 _NOT_PLAIN = NEED_HISTORY | SWEEPS
 _key = itemgetter(1)
+
+
+def _keys_of(runs: Iterable[Run]) -> list[bytes]:
+    keys: list[bytes] = []
+    for _, commands in runs:
+        keys += map(_key, commands)
+    return keys
 
 
 class Capture:
@@ -169,10 +177,7 @@ class Capture:
     def _slots_of(self, runs: Iterable[Run]) -> set[int]:
         if self.imports is None:
             return set()
-        keys = [key for _, commands in runs for key in map(_key, commands)]
-        if OWN_PREFIX in b"".join(keys):
-            keys = [key for key in keys if not key.startswith(OWN_PREFIX)]
-        return set(slots_of(keys))
+        return set(slots_of([key for key in _keys_of(runs) if not key.startswith(OWN_PREFIX)]))
 
     def derive(self) -> list[Frame]:
         """The frames of newly judged stretches. They may leave the site once they are released."""
@@ -306,12 +311,15 @@ class Capture:
             if data and not (self.rules.narrows and self.rules.singled_out(db, commands)):
                 return [resp_part(db, data, len(commands), self._verbatim.names)], 0, set()
         split: dict[Targets, list[Run]] = {None: runs}
-        if self.rules.splits or any(OWN_PREFIX in b"".join(map(_key, commands)) for _, commands in runs):
+        if self.rules.splits or resp.find(b"".join(keys := _keys_of(runs)), OWN_PREFIX) >= 0:
             split = self.rules.split(runs)
+            slots = self._slots_of(chain.from_iterable(split.values()))
+        else:
+            slots = set() if self.imports is None else set(slots_of(keys))
         parts, unjudged = [], 0
         for targets, part in split.items():
             names = frozenset().union(*(names_of(commands) for _, commands in part))
             parts.append(pack_part(part, targets, names.isdisjoint(_NOT_PLAIN), names))
             if table.UNJUDGED in names:
                 unjudged += sum(c[0] == table.UNJUDGED for _, commands in part for c in commands)
-        return parts, unjudged, self._slots_of(chain.from_iterable(split.values()))
+        return parts, unjudged, slots

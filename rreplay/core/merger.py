@@ -149,6 +149,7 @@ class Merger:
 
     def finish(self, batch: Batch, reply: Reply) -> None:
         self.ledger.land(batch, reply)
+        self.window.seen_by[self.origin] = dict(self.applied)
         self._failures += reply.failures
         self._probes = reply.probes
 

@@ -5,12 +5,15 @@ from functools import partial
 from typing import Any
 
 import hiredis
+import stringzilla
 
 _MORE = object()
 _FEED_BYTES = 16 * 1024  # hiredis moves its whole buffer after each kilobyte that it parses
 
 new_reader = partial(hiredis.Reader, notEnoughData=_MORE)
 pack: Callable[[tuple[Any, ...]], bytes] = hiredis.pack_command
+find: Callable[..., int] = stringzilla.find
+"""`bytes.find`, several times as fast on a stream, in which every needle's letters are common."""
 
 
 def parse(

@@ -50,8 +50,8 @@ Event = Commands | Cut | Echo
 
 
 def _expired_in(echo: bytearray, end: int) -> list[tuple[int, bytes]]:
-    first = echo.find(b"*2\r\n$", 0, end)
-    if first < 0 or all(echo.find(pattern, first, end) < 0 for pattern in _EXPIRIES):
+    first = resp.find(echo, b"*2\r\n$", 0, end)
+    if first < 0 or all(resp.find(echo, pattern, first, end) < 0 for pattern in _EXPIRIES):
         return []
     db, expired = 0, []
     for command in resp.parse(echo, 0, end):
@@ -111,7 +111,7 @@ class StreamReader:
         buffer = self._buffer
         end = buffer.find(b"*", max(1, self._cut_at - self.offset))
         end = len(buffer) if end < 0 else end
-        opening = buffer.find(_OPENING, 1, end + len(_OPENING))
+        opening = resp.find(buffer, _OPENING, 1, end + len(_OPENING))
         if opening >= 0:
             return min(end, opening)
         last = buffer.rfind(b"*", max(1, len(buffer) - len(_OPENING)))
@@ -136,7 +136,7 @@ class StreamReader:
 
     def _read_echo(self, seal: Seal) -> Iterator[Event]:
         buffer = self._buffer
-        start = buffer.find(self._closing, self._searched)
+        start = resp.find(buffer, self._closing, self._searched)
         self._searched = start if start >= 0 else max(0, len(buffer) - len(self._closing))
         end = resp.end_of_arguments(buffer, 4, start + len(self._closing)) if start >= 0 else None
         if end is None:

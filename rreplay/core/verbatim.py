@@ -38,6 +38,6 @@ class Verbatim:
 
     def of(self, count: int) -> bytearray | None:
         """The bytes of the writes, if there are just that many and none can be to an own key."""
-        if self._data is None or count != self._writes or OWN_PREFIX in self._data:
+        if self._data is None or count != self._writes or resp.find(self._data, OWN_PREFIX) >= 0:
             return None
         return self._data[self._before : len(self._data) - self._after]

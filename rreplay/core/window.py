@@ -79,6 +79,7 @@ class Window:
         self._frames, self._selector, self._rows = frames, selector, rows
         self._recent: dict[Origin, RecentKeys] = {}
         self._slots: dict[Origin, tuple[SlotRanges, int]] = {}  # of each one's frames after some number
+        self.seen_by: dict[Origin, Position] = {}  # what each one's next frame will have seen, at least
         self._asked: tuple[Sequence[Command], Written] | None = None  # in the last call of `contended`
         self._in_rows: Position = {}
         self._newest_us = 0
@@ -87,7 +88,7 @@ class Window:
         return self.unreleased.get((origin, seq)) or self._frames.get(origin, seq)
 
     def enter(self, frame: Frame) -> None:
-        self.head[frame.origin] = frame.seq
+        self.head[frame.origin], self.seen_by[frame.origin] = frame.seq, frame.seen
         slots = _slots_touched(frame)
         if frame.origin not in self._slots or self._slots[frame.origin][0] != slots:
             self._slots[frame.origin] = slots, frame.seq - 1
@@ -98,7 +99,14 @@ class Window:
         if asked and recent and recent.end == frame.seq - 1:
             runs = self._selector.select(frame).runs
             if len(runs) == 1 and runs[0][1] is asked[0]:
+                recent.forget(self._seen_by_writers(frame.origin))
                 recent.add(frame.seq, [(runs[0][0], asked[1])])
+
+    def _seen_by_writers(self, origin: Origin) -> int:
+        """The origins that are writing will ask only about that one's later frames."""
+        floor = self.floor.position
+        writing = (o for o in self.seen_by if o != origin and self.head.get(o, 0) > floor.get(o, 0))
+        return min((self.seen_by[other].get(origin, 0) for other in writing), default=0)
 
     def unseen_by(self, frame: Frame | Stamp) -> Position:
         """The origins with frames here that this one is concurrent with, and where those begin."""
@@ -253,7 +261,12 @@ class Window:
     def _recent_keys(self, origin: Origin, start: int) -> RecentKeys:
         floor, head = self.floor.position.get(origin, 0), self.head[origin]
         recent = self._recent.get(origin)
-        if recent is None or recent.end < floor or not self._reads_soon(origin, recent.end):
+        if (
+            recent is None
+            or recent.end < floor
+            or not self._reads_soon(origin, recent.end)
+            or (start < recent.start and self._reads_soon(origin, start))
+        ):
             begin = next((at for at in (floor, start) if self._reads_soon(origin, at)), head)
             recent = self._recent[origin] = RecentKeys(begin)
         for seq in range(recent.end + 1, head + 1):

@@ -64,9 +64,9 @@ def _fused(commands: Sequence[Command]) -> Sequence[Command]:
     if not (is_resp(commands) and commands.names in ({b"SET"}, {b"set"})):
         return commands
     [name], data = commands.names, bytes(commands.data)
-    if resp.head(name, 5) in data:
+    if resp.find(data, resp.head(name, 5)) >= 0:
         return commands
-    pairs = data.split(resp.head(name, 3))
+    pairs = data.rsplit(resp.head(name, 3))  # `split` prepares its search anew for each piece
     if len(pairs) != len(commands) + 1:
         return commands
     pairs[0] = resp.head(b"mset", 2 * len(commands) + 1)
