@@ -1,7 +1,5 @@
 """Says why each lone DEL of a stretch happened."""
 
-from collections import Counter
-
 from rreplay.core.seals import Verdict
 from rreplay.core.stretches import Stretch, judge_by_events
 from rreplay.store.connection import Connection
@@ -40,8 +38,6 @@ class Judge:
         if events is None:
             verdicts = _alike(stretch, *await self._blind_verdicts())
         elif events:
-            if stretch.expired_in_echo:
-                events -= Counter((db, key, Verdict.EXPIRED) for db, key in stretch.expired_in_echo)
             verdicts = judge_by_events(stretch.lone_deletes(), events)
         else:
             return bytes([Verdict.DELETED]) * stretch.unjudged

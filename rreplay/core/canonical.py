@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed
+from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, is_doom, narrowed
 from rreplay.core.frames import Command, Origin
 from rreplay.core.writes import Write
 
@@ -52,7 +52,7 @@ def living(ordered: list[Write]) -> Living:
     notices = [n for n in notices if not void or name_of(n) not in void]
     if snapshots := [w for w in ordered if w.kind is Kind.SNAPSHOT]:
         notices = [n for n in notices if not any(_shows_renewal(s, n, ordered) for s in snapshots)]
-    ended = _standing(notices, changes)
+    ended = _standing(notices, [w for w in changes if not is_doom(w.command)])
     return Living(overwrite, ended, _survivors(writes, ended) if ended else writes)
 
 
@@ -69,6 +69,12 @@ def _shows_renewal(snapshot: Write, notice: Write, ordered: list[Write]) -> bool
         or (deadline_of(w.command) is not None and not (snapshot.covers(w) and notice.covers(w)))
         for w in others
     )
+
+
+def without_revived(kept: list[Write], writes: list[Write]) -> list[Write]:
+    """Leaves out what an expiry has ended, and would look alive once the other writes are forgotten."""
+    before, after = ({w.order for w in living(sorted(each, key=by_order)).writes} for each in (writes, kept))
+    return [write for write in kept if write.order in before or write.order not in after]
 
 
 def living_for(write: Write, ordered: list[Write]) -> Living:
@@ -204,9 +210,12 @@ def _was_overrun(renewal: Write, due: int, changes: list[Write]) -> bool:
 
 def _survivors(writes: list[Write], ended: list[Write]) -> list[Write]:
     alive = [w for w in writes if not any(end.covers(w) for end in ended)]
-    last = next((w for w in reversed(writes) if deadline_of(w.command) is not None), None)
+    deadlines = (w for w in reversed(writes) if deadline_of(w.command) is not None)
+    last = next((w for w in deadlines if not is_doom(w.command) or any(e.covers(w) for e in ended)), None)
     if last is None or not any(end.covers(last) and end.name == b"@expired" for end in ended):
         return alive
     # A site that had not heard of the deadline will send no notice for what it wrote before it.
     due_us = min((deadline_of(last.command) or 0) * 1000, max(end.timestamp for end in ended))
-    return [w for w in alive if w.timestamp >= due_us or w.covers(last) or any(map(w.covers, ended))]
+    # Sites forget older notices at different times, so those must not decide.
+    since = [last, *(end for end in ended if not last.covers(end))]
+    return [w for w in alive if w.timestamp >= due_us or any(map(w.covers, since))]

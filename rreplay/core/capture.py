@@ -118,7 +118,7 @@ class Capture:
         self._cut(echo.offset)
         imports = dict(self.imports.running) if self.imports else {}
         foreign = {slot for chunk in self._chunks for slot in outside(chunk.slots, named)}
-        stretch = Stretch(echo.seal, echo.time_ms, self._chunks, echo.offset, echo.expired, imports, foreign)
+        stretch = Stretch(echo.seal, echo.time_ms, self._chunks, echo.offset, imports, foreign)
         if not stretch.unjudged and not foreign:
             stretch.verdicts, stretch.recorded = b"", True
         for earlier in self.stretches:

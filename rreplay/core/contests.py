@@ -9,7 +9,7 @@ from rreplay.core.batch import Batch
 from rreplay.core.effects import Kind, deadline_of
 from rreplay.core.frames import Command, Position
 from rreplay.core.history import Content, History
-from rreplay.core.mend import next_step
+from rreplay.core.mend import LONG_HISTORY, next_step
 from rreplay.core.steps import SETTLED, Moment, Step
 from rreplay.core.window import Window
 from rreplay.core.writes import Floor, Key, Write
@@ -225,7 +225,9 @@ class Contests:
             if history.needed_until <= self._window.floor.timestamp:
                 self._retire(batch, history, moment)
             else:
-                history.trim(self._window.floor)
+                # Whether an expiry stands can turn on stable writes, and all sites should judge alike.
+                if not history.has_notices or len(history.writes) > LONG_HISTORY:
+                    history.trim(self._window.floor)
                 self._resting[db, key] = history
             return
         self._take(batch, history, step)

@@ -8,7 +8,7 @@ a deadline to a counter that they counted on from a copy that has ended.
 from typing import NamedTuple
 
 from rreplay.core.canonical import Living, by_order, living, living_for, name_of
-from rreplay.core.effects import Kind, deadline_of
+from rreplay.core.effects import Kind, deadline_of, is_doom
 from rreplay.core.frames import Command
 from rreplay.core.history import History, since_reset
 from rreplay.core.steps import Moment, is_deadline
@@ -47,13 +47,18 @@ def _copy_under(own: Write, history: History, ordered: list[Write]) -> _Copy:
 def kept(history: History, moment: Moment) -> Command | None:
     """Names the notices that would end some of what a client here has renewed beyond them."""
     ordered = sorted(history.writes, key=by_order)
-    deadlines = [(w, deadline_of(w.command) or 0) for w in ordered if is_deadline(w)]
+    deadlines = [
+        (w, deadline_of(w.command) or 0) for w in ordered if is_deadline(w) and not is_doom(w.command)
+    ]
     own = [write for write, _ in deadlines if moment.is_own(write)]
     if not own:
         return None
     renewal, now = own[-1], living(ordered)
     if not now.ended or (now.overwrite and renewal.order < now.overwrite.order):
         return None
+    deadline = deadline_of(renewal.command) or 0
+    if any(n.name == b"@expired" and n.covers(renewal) and int(n.command[2]) >= deadline for n in now.ended):
+        return None  # the renewed copy has had its time too
     shortest_since = min(at for write, at in deadlines if write.order >= renewal.order)
     shortest = min(at for _, at in deadlines)
     copy = _copy_under(renewal, history, ordered)
@@ -85,5 +90,5 @@ def doom(history: History, moment: Moment) -> Command | None:
         or any(is_deadline(write) and write.concurrent(counted[-1]) for write in ordered)
     ):
         return None
-    history.doomed, history.doomed_at = counted[0], b"%d" % (moment.now_ms + _GHOST_LIFE_MS)
-    return [b"@doom", history.key, history.doomed_at]
+    history.doomed = counted[0]
+    return [b"@doom", history.key, b"%d" % (moment.now_ms + _GHOST_LIFE_MS)]

@@ -65,7 +65,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"@function": Effect(Kind.OVERWRITE),  # library-key *arguments
     b"@derive": Effect(Kind.DERIVE),  # key sources command
     b"@fetch": Effect(Kind.DERIVE),  # key: only the origin can work out the value
-    b"@expire": Effect(Kind.ASSIGN, "", _only(DEADLINE)),  # key deadline
+    b"@expire": Effect(Kind.ASSIGN, "", _only(DEADLINE)),  # key deadline, and "doom" if an agent set it
     b"persist": Effect(Kind.ASSIGN, "", _only(DEADLINE)),
     b"@keep": Effect(Kind.ASSIGN, "string", _only(b"")),  # key value: SET KEEPTTL
     b"incr": Effect(Kind.ADD, "string", _only(b"")),
@@ -151,6 +151,11 @@ def deadline_of(command: Command) -> int | None:
         deadline = int(command[2 if name == b"@expire" else 3])
         return deadline if deadline >= 0 else NEVER
     return NEVER if name == b"persist" else None
+
+
+def is_doom(command: Command) -> bool:
+    """A deadline that an agent gave to a stray counter, which renews nothing."""
+    return command[0] == b"@expire" and len(command) == 4
 
 
 def without_deadline(command: Command) -> Command:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical
-from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, narrowed, without_deadline
+from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical, without_revived
+from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, is_doom, narrowed, without_deadline
 from rreplay.core.frames import Command, Origin
 from rreplay.core.lanes import Lanes, Strays, trusted
 from rreplay.core.pops import counted_pop
@@ -48,7 +48,6 @@ class History:
     held: list[Write] = field(default_factory=list)  # made on a copy that has expired here
     held_until_ms: int = 0
     doomed: Write | None = None  # the increment for which the agent set a deadline
-    doomed_at: bytes = b""
     # For a client's renewal or increment, a list that starts with what had run, and how far.
     ran_before: dict[Order, tuple[list[Write], int]] = field(default_factory=dict)
     _deadline: bytes = b""  # as the script last found it
@@ -113,7 +112,8 @@ class History:
         self.floor = floor
         if any(write.within(floor.position) for write in self.writes):
             ran = self.since_reset()[1]
-            self.load([write for write in self.writes if not write.within(floor.position)])
+            newer = [write for write in self.writes if not write.within(floor.position)]
+            self.load(without_revived(newer, self.writes) if self._notices else newer)
             self.ran_before = {k: v for k, v in self.ran_before.items() if k[0] > floor.timestamp}
             # With fewer notices in sight, other writes may look dead. What has run stays what it is.
             start, kept = self.since_reset()[0], {write.order for write in self.writes}
@@ -146,7 +146,7 @@ class History:
         return bool(self._notices)
 
     def ran_own(self, write: Write) -> None:
-        renews = write.name in (b"@expire", b"persist") and write.command[2:] != [self.doomed_at]
+        renews = write.name in (b"@expire", b"persist") and not is_doom(write.command)
         if renews or write.kind is Kind.ADD:
             self.ran_before[write.order] = self.ran, len(self.ran)
         self.ran += self.with_implied(write)
@@ -316,9 +316,9 @@ class History:
 
     def withdraw(self, deadline: bytes, spared: bytes) -> None:
         """The key had this deadline instead, so the mend did not run, or else the shorter one named."""
-        self._deadline = deadline
+        self._deadline, self.doomed = deadline, None
         if spared:
-            self.in_flight = [w for w in self.in_flight if w.command != [b"@expire", self.key, spared]]
+            self.in_flight = [w for w in self.in_flight if w.command[:3] != [b"@expire", self.key, spared]]
         else:
             del self.in_flight[: self._tentative[0]]
             self.lacking = self.lacking or self._tentative[1]

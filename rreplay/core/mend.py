@@ -11,9 +11,10 @@ from rreplay.core.history import History, brings_element
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Floor, Order, Write
 
+LONG_HISTORY = 200
+
 _CELL_KINDS = (Kind.ASSIGN, Kind.ADD)
 _EMPTY: Order = (0, "", 0)
-_LONG_HISTORY = 200
 _NOTICE_MS = 10_000
 _LAST_WORD_MS = 2000
 
@@ -25,7 +26,7 @@ def next_step(history: History, moment: Moment) -> Step:
     if history.has_notices and (note := copies.kept(history, moment)):
         return Step(note=note)
     right = canonical(history.writes)
-    if len(history.writes) > _LONG_HISTORY and _is_right_below(history, right, moment.floor):
+    if len(history.writes) > LONG_HISTORY and _is_right_below(history, right, moment.floor):
         history.forget_below(moment.floor)
         right = canonical(history.writes)
     if _holds(history, right, moment):

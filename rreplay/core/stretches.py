@@ -47,7 +47,6 @@ class Stretch:
     time_ms: int
     chunks: list[Chunk]
     end_offset: int
-    expired_in_echo: list[tuple[int, bytes]]
     imports: dict[bytes, SlotRanges]
     foreign: set[int]  # slots with writes that the seal does not name
     placing: Placing | None = None  # set before the verdicts

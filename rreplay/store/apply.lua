@@ -208,7 +208,7 @@ special['@note'] = function(c)
     note(wanted)
   elseif call('pexpiretime', key) == -1 then
     call('pexpireat', key, wanted[3])
-    note({'@expire', key, wanted[3]})
+    note({'@expire', key, wanted[3], 'doom'})
   end
 end
 
@@ -476,6 +476,7 @@ local function run_all()
 end
 
 -- Whatever happens, the echo must be closed.
+try('spublish', own, '') -- the keyspace events from here to the closing mark are this batch's own
 local ok, err = pcall(run_all)
 close()
 if not ok then return redis.error_reply('the apply script failed: ' .. tostring(failed(err) or err)) end

@@ -42,11 +42,12 @@ def _counted(*heard: _Keys) -> Events:
 
 
 class Listener:
-    """Counts events from one batch's mark to the next."""
+    """Counts the events between two batches. Those inside one are left out: the echo shows its expiries."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._keys: _Keys = defaultdict(list)
+        self._opened = False  # by a batch that has yet to close
         self.enabled = False  # whether Redis is known to have been sending them
         self._complete = False
         self._patterns = 0
@@ -61,10 +62,13 @@ class Listener:
     def _on_message(self, message: Any) -> None:
         match message:
             case [b"pmessage", _, channel, key]:
-                self._keys[channel].append(key)
+                if not self._opened:
+                    self._keys[channel].append(key)
+            case [b"smessage", _, b""]:
+                self._opened = True
             case [b"smessage", _, nonce]:
                 self._marked[nonce] = self._keys if self._complete and self.enabled else None
-                self._keys = defaultdict(list)
+                self._keys, self._opened = defaultdict(list), False
                 self._complete = self.enabled and self._patterns == len(_VERDICTS)
                 self._arrived.set()
                 while len(self._marked) > _MOST_MARKS:
@@ -81,7 +85,7 @@ class Listener:
         return _counted(*marked, self._keys) if heard_all else None
 
     async def until(self, nonce: bytes) -> Events | None:
-        """The events between the end of the batch before and the end of this one, if none was missed."""
+        """The events between the batch before and this one, if none was missed."""
         async with asyncio.timeout(CALL_TIMEOUT_S):
             # Redis drops a subscriber that falls behind by `client-output-buffer-limit pubsub`.
             while nonce not in self._marked and not self.connection.error:

@@ -14,6 +14,7 @@ from rreplay.core.packed import Packed, is_resp, worth_keeping_packed
 from rreplay.store.connection import Argument, Connection, RedisError, is_large
 
 _WORTH_COMMANDS = 200
+_OPENING_MARK = b"redis.pcall('spublish', ARGV[1], '')"  # in a script, where a refusal aborts nothing
 
 
 def suits(runs: list[Run]) -> bool:
@@ -42,7 +43,9 @@ async def run_transaction(
     if last != previous or RedisError in map(type, checks):
         await connection.pipeline([("UNWATCH",)])
         return None
-    queued: list[Sequence[Command]] = [[[b"hset", own_key, b"seal", seal]]]
+    queued: list[Sequence[Command]] = [
+        [[b"hset", own_key, b"seal", seal], [b"EVAL", _OPENING_MARK, b"0", own_key]]
+    ]
     for db, commands in runs:
         queued += [[[b"select", db]], _fused(commands), [[b"select", 0]]] if db else [_fused(commands)]
     for commands in [[b"MULTI"]], *queued, [list(closing)]:

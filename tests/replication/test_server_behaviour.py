@@ -4,14 +4,17 @@ import asyncio
 import random
 from contextlib import closing
 
+import msgpack
 import pytest
 from msgspec.structs import replace
 
 from rreplay.config import Config
 from rreplay.config.values import redis_url
 from rreplay.core.globs import matcher
+from rreplay.core.seals import Verdict
 from rreplay.errors import UserError
 from rreplay.lab.host import LOOPBACK
+from rreplay.store import script
 from rreplay.store.connection import Connection, Node
 from rreplay.store.events import Listener
 from rreplay.store.topology import Locator
@@ -71,5 +74,32 @@ def test_the_listener_outlives_a_look_alike_event_and_gives_up_when_dropped(lab)
         assert listener.unclaimed() == {}
         server.admin.client_kill_filter(_type="pubsub")
         assert await listener.until(b"never sent") is None
+
+    asyncio.run(listen())
+
+
+def test_an_expiry_counts_once_if_it_came_before_a_batch_and_not_at_all_inside_one(lab):
+    server = lab.redis()
+    client = server.admin
+    client.config_set("notify-keyspace-events", "Ex")
+
+    def run_batch(nonce, *commands):
+        body = msgpack.packb([[0, commands]] if commands else [], use_bin_type=False)
+        client.eval(script.APPLY.source, 0, "own", client.hget("own", "end") or "", "1", nonce, "seal", body)
+
+    async def listen():
+        listener = Listener(await Connection.open(Node((LOOPBACK, server.port))))
+        listener.enabled = True
+        listener.subscribe(b"own")
+        while not client.spublish("own", "first"):
+            await asyncio.sleep(0.01)
+        client.set("before", 1, px=1)
+        while client.exists("before"):
+            await asyncio.sleep(0.01)
+        client.set("before", 2, ex=100)
+        # The agent ends the first key itself, for which Redis sends no event. The second expires on a read.
+        ended = [b"@expired", b"before", b"%d" % 2**50]
+        run_batch("second", ended, [b"set", b"inside", b"1", b"PXAT", b"1"], [b"incr", b"inside"])
+        assert await listener.until(b"second") == {(0, b"before", Verdict.EXPIRED): 1}
 
     asyncio.run(listen())

@@ -1,6 +1,7 @@
 """Workloads, each with the promise that it checks."""
 
-from collections import Counter
+import itertools
+from collections import Counter, deque
 
 import fakeredis
 
@@ -248,11 +249,43 @@ def expiry_is_safe(world):
         assert not kept.get(renewals[-1], set()) - fields, "a renewed key was truncated"
 
 
+def busy_windows_end(world):
+    """Every site counts all the time, over links that are slower than a window is long."""
+    choose = world.random
+    life_ms, lag = choose.choice([10, 30, 100]), choose.choice([3, 8, 12])
+    keys = [b"hits:%d" % n for n in range(4)]
+    world.mortal = [(0, key) for key in keys]
+    stops, sent = {key: choose.randrange(30, 80) for key in keys}, deque(maxlen=lag)
+    pace = {site: choose.choice([0.3, 0.8, 1]) for site in world.sites}
+    for round_number in range(90):
+        world.now_us += choose.randrange(1000, 15_000)
+        for site in world.sites:
+            for _ in range(3):
+                if choose.random() < pace[site]:
+                    site.step()
+                if choose.random() < 0.6:
+                    site.expire()
+                    for key in (key for key in keys if round_number < stops[key]):
+                        if site.call(0, "INCR", key) == 1:
+                            site.call(0, "PEXPIREAT", key, site.now_ms + life_ms)
+            if choose.random() < 0.3:
+                site.report()
+        sent.append({site: site.rings.last(site.origin) for site in world.sites})
+        for source, target in itertools.permutations(world.sites, 2):
+            world.carry(source, target, max(0, sent[0][source] - target.rings.last(source.origin)))
+    for _ in range(2):
+        world.settle()
+        world.now_us += 5_000_000
+    world.settle()
+    assert not world.contents(), "a counter has no deadline"
+
+
 SCENARIOS = [
     latest_wins_and_counters_add,
     queues_lose_nothing,
     jobs_outlast_repairs_and_purges,
     every_group_gets_every_entry,
     expiry_is_safe,
+    busy_windows_end,
     every_command_converges,
 ]

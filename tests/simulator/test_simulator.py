@@ -18,7 +18,8 @@ def runner(tmp_path_factory):
 
 @pytest.mark.parametrize("scenario", scenarios.SCENARIOS)
 def test_promise_holds_on_small_graphs(runner, scenario):
-    for seed in range(20 if scenario is scenarios.jobs_outlast_repairs_and_purges else 30):
+    fewer = {scenarios.jobs_outlast_repairs_and_purges: 20, scenarios.busy_windows_end: 3}
+    for seed in range(fewer.get(scenario, 30)):
         runner.run(scenario, seed)
 
 
@@ -32,7 +33,7 @@ def test_a_spoiled_derived_key_keeps_the_writes_of_the_frame_that_spoiled_it(run
     runner.run(scenarios.every_command_converges, seed=197)
 
 
-@pytest.mark.parametrize("seed", [110, 114, 202, 386, 488, 707, 822])
+@pytest.mark.parametrize("seed", [91, 110, 114, 202, 386, 488, 707, 822])
 def test_a_key_that_is_renewed_while_its_copies_expire_elsewhere_stays_whole(runner, seed):
     runner.run(scenarios.expiry_is_safe, seed)
 
@@ -40,6 +41,10 @@ def test_a_key_that_is_renewed_while_its_copies_expire_elsewhere_stays_whole(run
 @pytest.mark.parametrize("seed", [68, 313, 556, 869])
 def test_a_counter_keeps_a_deadline_through_snapshots_of_expiring_copies(runner, seed):
     runner.run(scenarios.expiry_is_safe, seed)
+
+
+def test_a_renewal_that_has_expired_itself_keeps_no_counter(runner):
+    runner.run(scenarios.busy_windows_end, seed=96, sites=2)
 
 
 def test_a_queue_that_has_just_changed_type_delivers_no_job_twice(runner):
@@ -144,5 +149,5 @@ def test_a_seed_gives_the_same_run_again(runner, capsys):
 def test_removing_a_rule_breaks_a_promise(runner, monkeypatch, scenario, owner, name, replacement):
     monkeypatch.setattr(owner, name, replacement)
     with pytest.raises(AssertionError):
-        for seed in range(110 if owner is copies else 0, 200):
+        for seed in [91, 822] if owner is copies else range(200):
             runner.run(scenario, seed)

@@ -1,4 +1,4 @@
-"""Orders of one key's writes that only a recovery brings about."""
+"""Orders of one key's writes that real servers seldom bring about."""
 
 from rreplay.core.canonical import canonical
 from rreplay.core.history import History
@@ -24,3 +24,25 @@ def test_a_reopened_history_replays_the_older_writes_that_a_late_snapshot_lacks(
     history.add(snapshot := write(30, "b/0/1", 1, {}, b"@snap", b"", b"-2"))
     assert history.ran == [older, newer]
     assert canonical(history.writes)[:2] == (snapshot, [older, newer])
+
+
+def late_increment():
+    """Site a counts before it hears of b's deadline, and after b's copy has seen its last."""
+    return [
+        write(1000, "a/0/1", 1, {}, b"@expired", b"1"),
+        write(2000, "b/0/1", 1, {"a/0/1": 1}, b"@expire", b"5"),
+        write(3000, "a/0/1", 2, {}, b"incr"),
+        write(6000, "b/0/1", 2, {"a/0/1": 1}, b"@expired", b"6"),
+    ]
+
+
+def test_a_late_increment_ends_whether_or_not_an_older_expiry_is_remembered():
+    writes = late_increment()
+    assert canonical(writes).rest == canonical(writes[1:]).rest == []
+
+
+def test_a_late_increment_stays_ended_once_its_deadline_is_forgotten():
+    history = History(0, b"key", Floor(0, {}))
+    history.load(late_increment())
+    history.trim(Floor(2500, {"a/0/1": 1, "b/0/1": 1}))
+    assert canonical(history.writes).rest == []
