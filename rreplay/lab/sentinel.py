@@ -42,6 +42,8 @@ class Sentinel:
             (watcher.directory / "sentinel.conf").write_text(self._config(watcher, ids))
             watcher.start()
         wait_until(self._replicas_known, what="the Sentinels to reach the replicas")
+        for node in followers:
+            node.wait_streaming(master)
 
     @property
     def url(self) -> str:

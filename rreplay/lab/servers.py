@@ -107,3 +107,12 @@ class Server(Process):
 
     def wait_following(self, master: "Server", timeout: float = 60) -> None:
         self.wait_for(lambda: self.follows(master), timeout, f"to follow {master}")
+
+    def wait_streaming(self, master: "Server", timeout: float = 60) -> None:
+        """For up to a second after a sync, the link is up and yet the master holds its writes back."""
+        self.wait_following(master, timeout)
+        master.admin.publish("lab", "")
+        offset = master.admin.info("replication")["master_repl_offset"]
+        self.wait_for(
+            lambda: self.admin.info("replication")["master_repl_offset"] >= offset, timeout, "to get writes"
+        )
