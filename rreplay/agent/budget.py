@@ -38,7 +38,8 @@ class Budget(Feature):
         while True:
             if budget := context.config.disk_budget:
                 self._other_bytes = await asyncio.to_thread(directory_size, context.config.data_dir, ".ring")
-                context.backlog.disk_budget = max(budget - self._other_bytes, budget // _LEAST_RING_SHARE)
+                for_rings = max(budget - self._other_bytes, budget // _LEAST_RING_SHARE)
+                context.backlog.disk_budget = for_rings // context.processes
                 context.conflicts.file_bytes = min(FILE_BYTES, budget // _CONFLICT_FILES_PER_BUDGET)
             else:
                 context.backlog.disk_budget, context.conflicts.file_bytes = None, FILE_BYTES

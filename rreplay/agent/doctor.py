@@ -13,6 +13,7 @@ from rreplay.agent import acl, checks
 from rreplay.agent.budget import directory_size
 from rreplay.agent.checks import Finding, ServerFacts
 from rreplay.agent.feature import Feature
+from rreplay.agent.placement import process_count
 from rreplay.config import Address, Config
 from rreplay.errors import UserError
 from rreplay.store.connection import CONNECT_TIMEOUT_S, Connection, Node, RedisError
@@ -121,7 +122,8 @@ def _examine_disk(config: Config, shards: int) -> Finding:
         fix = "choose a data_dir that the agent's user can write, and run this as that user"
         return Finding("disk", str(config.data_dir), "error", f"cannot write in {existing}", fix)
     free = shutil.disk_usage(existing).free
-    return checks.check_disk(config, free, directory_size(config.data_dir), shards * (len(config.peers) + 1))
+    rings = shards * (len(config.peers) + 1) * process_count(config, shards)
+    return checks.check_disk(config, free, directory_size(config.data_dir), rings)
 
 
 async def _dial(site: str, address: Address) -> Finding:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
+from prometheus_client.registry import Collector
 
 from rreplay.config import Address
 from rreplay.errors import UserError
@@ -16,14 +17,12 @@ _TIMEOUT_S = 10.0
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-async def listen_http(
-    address: Address, registry: CollectorRegistry, ready: Callable[[], bool]
-) -> asyncio.Server:
+async def listen_http(address: Address, metrics: Collector, ready: Callable[[], bool]) -> asyncio.Server:
     def page(method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
         if method not in (b"GET", b"HEAD"):
             return HTTPStatus.METHOD_NOT_ALLOWED, b"these pages are read-only\n"
         if path == b"/metrics":
-            return HTTPStatus.OK, generate_latest(registry)
+            return HTTPStatus.OK, generate_latest(metrics)
         if path == b"/readyz" and not ready():
             return HTTPStatus.SERVICE_UNAVAILABLE, b"not ready; `rreplay status` says why\n"
         if path in (b"/healthz", b"/readyz"):

@@ -1,11 +1,14 @@
-"""Shares a site's shards out among its agents. Each decides alone, from the gossip that all of them hear."""
+"""Shares a site's shards out among its agents. Each decides alone, from the gossip that all of them hear.
+
+Shares are counted by agent. Within one, a shard has a worker in only one process, which acts for the agent.
+"""
 
 import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from rreplay.agent.context import Context
+from rreplay.agent.context import Context, agent_of
 from rreplay.agent.term import Term
 from rreplay.config import Address
 from rreplay.core.frames import SlotRanges, site_of
@@ -43,36 +46,51 @@ class Leases:
             host = shard.connection.transport.get_extra_info("sockname")[0]
         return f"{host}:{port}"
 
+    def dial_main(self, address: Address) -> None:
+        self._dial("", address)
+
+    def _dial(self, name: str, address: Address) -> None:
+        if self._siblings.get(name) != address:
+            self._siblings[name] = address
+            self._context.mesh.set_siblings(self._siblings.values())
+
+    def _agent(self, process: str) -> str:
+        """This process stands for its own agent."""
+        return self._me if agent_of(process) == agent_of(self._me) else agent_of(process)
+
     def _meet(self, name: str, seal: Seal) -> None:
         host, _, port = seal.facts.get(ADDRESS_FACT, "").rpartition(":")
-        if port and seal.holder != self._me and self._siblings.get(name) != (host, int(port)):
-            self._siblings[name] = host, int(port)
-            self._context.mesh.set_siblings(self._siblings.values())
+        if port and self._agent(seal.holder) != self._me:
+            self._dial(name, (host, int(port)))
 
     def candidates(self) -> list[str]:
         """The agents that should hold leases: if there are any, those that reach a peer and do not rest."""
         mesh, nodes = self._context.mesh, self._context.mesh.topology.nodes
-        agents = mesh.agents(self._site)
+        agents = [a for a in mesh.agents(self._site) if a == agent_of(a)] or [self._me]
         awake = [a for a in agents if not mesh.announcements(f"resting:{a}").get(self._site)] or agents
         neighbours = {a: mesh.topology.neighbours[node_id(self._site, a)] for a in awake}
-        return [a for a in awake if any(nodes[n].site != self._site for n in neighbours[a])] or awake
+        linked = [a for a in awake if any(nodes[n].site != self._site for n in neighbours[a])]
+        return [self._agent(agent) for agent in linked or awake]
 
     def holders(self) -> dict[str, str]:
         reports = self._context.mesh.reports()
         reported = {shard: report.holder for (site, shard), report in reports.items() if site == self._site}
-        others = {shard: holder for shard, holder in reported.items() if holder != self._me}
+        others = {shard: self._agent(holder) for shard, holder in reported.items() if holder != self._me}
         return others | dict.fromkeys(self._held, self._me)
 
     def _loads(self) -> dict[str, int]:
         counts = Counter(self.holders().values())
         return {agent: counts[agent] for agent in self.candidates()}
 
-    def surplus(self) -> int:
-        """How many leases this agent should give up."""
+    def surplus(self) -> list[str]:
+        """The shards whose leases this process should give up."""
         loads = self._loads()
         if self._me not in loads:
-            return len(self._held)
-        return int(loads[self._me] - min(loads.values()) > 1)
+            return list(self._held)
+        if loads[self._me] - min(loads.values()) <= 1:
+            return []
+        first = min(shard for shard, holder in self.holders().items() if holder == self._me)
+        return [first] if first in self._held else []
 
     def _has_turn(self) -> bool:
         loads = self._loads()

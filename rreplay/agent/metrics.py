@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from rreplay.agent.orders import Sample
 from rreplay.core.frames import site_of
 
 Report = dict[str, Any]
@@ -20,6 +21,7 @@ _COUNTERS = {
     "commands_applied": "Remote writes run in Redis.",
     "batches_refused": "Batches that Redis refused whole, and that are retried.",
     "functions_refused": "Remote FUNCTION commands that Redis refused.",
+    "process_restarts": "Times that a further process of the agent was started again.",
     "reloads_failed": "Reloads that kept the old config.",
 }
 _MESH_COUNTERS = {
@@ -62,13 +64,30 @@ def _counter(name: str, text: str, labels: str, samples: Samples) -> Metric:
 
 
 class Metrics(Collector):
-    def __init__(self, figures: Callable[[], Report]) -> None:
-        self._figures = figures
+    def __init__(
+        self, figures: Callable[[], Report], own: Collector, others: Callable[[], Mapping[Sample, float]]
+    ) -> None:
+        """`own` has the metrics that features keep themselves, and `others` the other processes' of those."""
+        self._figures, self._own, self._others = figures, own, others
 
     def collect(self) -> Iterator[Metric]:
         report = self._figures()
         for part in (_agent, _counts, _peers, _shards, _rings):
             yield from part(report)
+        families = list(self._own.collect())
+        values = samples_of(families)
+        for sample, value in self._others().items():
+            values[sample] = values.get(sample, 0) + value
+        for family in families:
+            family.samples = []
+            for (name, labels), value in values.items():
+                if name in (family.name, f"{family.name}_total"):
+                    family.add_sample(name, dict(labels), value)
+            yield family
+
+
+def samples_of(families: Iterable[Metric]) -> dict[Sample, float]:
+    return {(s.name, tuple(s.labels.items())): s.value for family in families for s in family.samples}
 
 
 def _agent(report: Report) -> Iterator[Metric]:

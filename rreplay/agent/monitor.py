@@ -1,132 +1,100 @@
-"""The status report, from which the metrics are made too."""
+"""The status report of the whole agent, from which the metrics are made too."""
 
 import asyncio
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 from importlib.metadata import version
 from typing import Any
 
-from rreplay.agent.context import Context
+from rreplay.agent.children import Children
 from rreplay.agent.feature import Feature
-from rreplay.agent.fleet import Fleet
-from rreplay.agent.metrics import Metrics
+from rreplay.agent.orders import Share
+from rreplay.agent.process import Process
 from rreplay.agent.progress import Progress, site_positions
-from rreplay.agent.term import Term
+from rreplay.agent.share import share_of
 from rreplay.agent.text import human_duration
-from rreplay.core.frames import site_of
 
 FORMAT = 1
 CAUGHT_UP_S = 1.0
 _TICK_S = 1.0
-_BLOCKED = {
-    "gap": "the next ones have left every ring, so the keys that they wrote are being fetched",
-    "damaged": "the next one is damaged on disk, and is being fetched from another agent",
-    "clock": "they come from further in the future than max_clock_skew; correct the clocks",
-}
 
 log = logging.getLogger(__name__)
 
 
 class Monitor(Feature):
-    def __init__(
-        self, context: Context, terms: Mapping[str, Term], fleet: Fleet, features: list[Feature]
-    ) -> None:
-        super().__init__(context, terms)
-        self._fleet, self._features = fleet, features
-        self._progress = Progress(context)
+    def __init__(self, main: Process, children: Children) -> None:
+        super().__init__(main.context, main.terms)
+        self._main, self._children = main, children
+        self._progress = Progress(self.context)
         self._version = version("rreplay")
         self._started_at = time.monotonic()
+        self._tailed: dict[tuple[str, str], tuple[str, str]] = {}
         self.commands["status"] = self._status
-        context.registry.register(Metrics(self.figures))
+        self.context.mesh.on_change.append(self._log_new_masters)
+
+    @property
+    def ready(self) -> bool:
+        return self._main.fleet.ready and self._children.ready
 
     async def run(self) -> None:
         logged: set[str] = set()
         while True:
             self._progress.tick()
+            shares = self._shares()
+            lines = [*_homeless(shares), *(line for share in shares for line in share.problems)]
             # A problem whose figures have moved is still the same problem.
-            problems = {re.sub(r"[\d.]+", "", line): line for line in self._features_problems()}
+            problems = {re.sub(r"[\d.]+", "", line): line for line in lines}
             for kind in problems.keys() - logged:
                 log.warning("%s", problems[kind])
             logged = set(problems)
             await asyncio.sleep(_TICK_S)
 
-    def _features_problems(self) -> list[str]:
-        return [line for feature in self._features for line in feature.problems()]
+    def _log_new_masters(self) -> None:
+        for (site, shard), report in self.context.mesh.reports().items():
+            now = report.master, report.holder
+            if self._tailed.setdefault((site, shard), now) != now:
+                self._tailed[site, shard] = now
+                log.info("shard %s of site %s now has master %s and lease holder %s", shard, site, *now)
 
     async def _status(self, _: Any) -> AsyncIterator[Any]:
-        extras = {name: value for feature in self._features for name, value in feature.status().items()}
-        yield extras | self.figures()
+        await self._children.refresh()
+        yield self._main.status() | self.figures()
+
+    def _shares(self) -> list[Share]:
+        return [share_of(self._main, self._progress), *self._children.shares()]
 
     def figures(self) -> dict[str, Any]:
         context, progress = self.context, self._progress
         site, stats, flows = context.config.site, context.mesh.stats(), progress.flows()
+        shares = self._shares()
         report = stats | {
             "format": FORMAT,
             "version": self._version,
             "site": site,
             "agent": context.agent_id,
+            "processes": context.processes,
             "uptime_s": time.monotonic() - self._started_at,
-            "ready": self._fleet.ready,
-            "shards": self._shards(),
+            "ready": self.ready,
+            "shards": sorted((s for share in shares for s in share.shards), key=lambda s: s["shard"]),
+            "sync": {shard: entry for share in shares for shard, entry in share.sync.items()},
             "flows": flows,
             "rings": progress.rings(),
             "counts": dict(context.counts),
             "rates": {n: progress.counts.per_second(n) for n in ("commands_captured", "commands_applied")},
             "conflicts": dict(context.conflicts.counts),
         }
-        stalls = list(dict.fromkeys(self._stalls(report)))
-        others = [*self._features_problems(), *filter(None, [context.config_problem])]
+        stalls = [line for share in shares for line in share.stalls]
+        stalls += [*_homeless(shares), *self._children.stalls(), *self._absences(report)]
+        others = [line for share in shares for line in share.problems]
         behind = any(flow["lag_s"] > CAUGHT_UP_S for flow in flows if site in (flow["from"], flow["to"]))
         report["caught_up"] = report["ready"] and not stalls and not behind
-        report["problems"] = list(dict.fromkeys(stalls + others))
+        report["problems"] = list(dict.fromkeys([*stalls, *others, *filter(None, [context.config_problem])]))
         return report
 
-    def _shards(self) -> list[dict[str, Any]]:
-        shards = []
-        for name, worker in sorted(self._fleet.workers.items()):
-            term = self.terms.get(name)
-            report = (
-                term.report() if term else self.context.mesh.reports().get((self.context.config.site, name))
-            )
-            shards.append(
-                {
-                    "shard": name,
-                    "master": str(worker.master.node),
-                    "slots": worker.master.slots,
-                    "state": worker.state,
-                    "problem": worker.problem,
-                    "holder": report.holder if report and worker.state in ("active", "standby") else None,
-                    "phase": report.phase if report else None,
-                    "origin": report.origin if report else None,
-                    "seq": report.seq if report else None,
-                    "applied": report.applied if report else {},
-                    "refusal": term.refusal if term else None,
-                    "blocked": dict(term.merger.blocked) if term else {},
-                    "window": self._window(term) if term else None,
-                }
-            )
-        return shards
-
-    def _window(self, term: Term) -> dict[str, Any]:
-        window, contests = term.merger.window, term.merger.contests
-        frames = sum(
-            max(0, seq - window.floor.position.get(origin, 0)) for origin, seq in window.head.items()
-        )
-        return {
-            "frames": frames,
-            "age_s": self._progress.age_s(window.floor.position, window.head),
-            "held_by": term.stability.held_by if frames else None,
-            "contended_keys": len(contests),
-            "unsettled_keys": len(contests.unsettled),
-        }
-
-    def _stalls(self, report: dict[str, Any]) -> Iterator[str]:
-        """What keeps writes from flowing."""
-        yield from self._fleet.problems()
-        for shard in report["shards"]:
-            yield from _shard_stalls(shard)
+    def _absences(self, report: dict[str, Any]) -> Iterator[str]:
         reporting = site_positions(self.context.mesh.reports().values())
         for site, state in report["topology"].items():
             peer = report["peers"].get(site, {})
@@ -141,17 +109,12 @@ class Monitor(Feature):
                 yield f"site {site} has been unreachable for {absence}: {cause}"
             elif site not in reporting and site != report["site"]:
                 yield f"site {site} has not reached its Redis yet; run `rreplay status` there"
-        if report["disk_error"]:
-            yield f"cannot write to the rings ({report['disk_error']}); free space in data_dir"
 
 
-def _shard_stalls(shard: dict[str, Any]) -> Iterator[str]:
-    if shard["problem"]:
-        yield f"waiting for Redis at {shard['master']}: {shard['problem']}"
-    elif shard["phase"] not in (None, "live"):
-        yield f"shard {shard['shard']} is not live yet: {shard['phase']}"
-    if shard["refusal"]:
-        yield f"Redis at {shard['master']} refuses remote writes, which wait: {shard['refusal']}"
-    for origin, reason in shard["blocked"].items():
-        if reason != "waiting":  # for another origin's frames, which is momentary or has a cause of its own
-            yield f"writes of site {site_of(origin)} are held: {_BLOCKED.get(reason, reason)}"
+def _homeless(shares: list[Share]) -> list[str]:
+    counts = sum((Counter(dict(share.homeless)) for share in shares), Counter[tuple[str, int]]())
+    return [
+        f"{count} writes to database {db} at site {site} were refused: "
+        "a Cluster has only database 0; use that one, or set filter.databases = [0] at that site"
+        for (site, db), count in counts.items()
+    ]

@@ -15,7 +15,7 @@ from prometheus_client import Counter, Gauge
 
 from rreplay.agent.attempt import Attempt, gaps
 from rreplay.agent.bulk_snapshots import fetch, ship
-from rreplay.agent.context import Context
+from rreplay.agent.context import Context, agent_of
 from rreplay.agent.diagnosis import BROKE_AT, COPIED_FROM, GAP, JOIN, NEW, RECOVERY, REFILL, RESUME
 from rreplay.agent.feature import Feature
 from rreplay.agent.images import Images
@@ -63,7 +63,7 @@ log = logging.getLogger(__name__)
 class Recovery(Feature):
     def __init__(self, context: Context, terms: Mapping[str, Term]) -> None:
         super().__init__(context, terms)
-        self.index = KeyIndex(context.config.data_dir / "index.sqlite", context.backlog)
+        self.index = KeyIndex(context.backlog.directory.with_name("index.sqlite"), context.backlog)
         self.images = Images(context, terms, self.index)
         self._verification = Verification(context, self.images, self.index, lambda: bool(self._held_deletes))
         self.commands = {"sync.deletes": self._settle_deletes, "sync.preview": self._preview}
@@ -92,7 +92,10 @@ class Recovery(Feature):
             await self._keep_house()
 
     def _leads(self) -> bool:
-        return any(shared_slots(term.master.slots, ((0, 0),)) for term in self.terms.values())
+        """The main process of the agent that has slot 0, so that it has every result, also of `verify`."""
+        me = self.context.config.site, self.context.agent_id
+        reports = (r for r in self.context.mesh.reports().values() if (r.site, agent_of(r.holder)) == me)
+        return any(shared_slots(report.slots, ((0, 0),)) for report in reports)
 
     async def _preview(self, site: str | None) -> AsyncIterator[Any]:
         yield await preview(self.context.config, self.context.mesh, self.context.rules, site)

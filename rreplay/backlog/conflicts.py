@@ -1,10 +1,11 @@
 """The conflict log: one JSON line for each write that lost or was refused, in two files of bounded size."""
 
+import fcntl
 import logging
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -46,6 +47,17 @@ def _side(write: Write) -> Side:
     return Side(site_of(write.origin), write.timestamp, name, words if small else None)
 
 
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    """An agent's processes share the log. A lock on the file would not outlast its rotation."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 class ConflictLog:
     def __init__(self, directory: Path) -> None:
         self.path = directory / "conflicts.jsonl"
@@ -77,7 +89,10 @@ class ConflictLog:
         if not (records or self._waiting):
             return
         try:
-            with open(self.path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with (
+                _locked(self.path.parent),
+                open(self.path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,
+            ):
                 torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
                 file.write(b"\n" * torn + msgspec.json.Encoder().encode_lines([*self._waiting, *records]))
                 if file.tell() > self.file_bytes:

@@ -109,7 +109,9 @@ def _outlook(report: Report) -> Iterator[str]:
 
 def _shard_row(shard: Report, agent: str) -> tuple[Any, ...]:
     state = shard["state"] if shard["phase"] in (None, "live") else f"{shard['state']}, {shard['phase']}"
-    holder = f"{agent} (this agent)" if shard["holder"] == agent else shard["holder"]
+    holder = shard["holder"]
+    if holder and holder.partition(".")[0] == agent:
+        holder += " (this agent)"
     position = shard["origin"] and f"{shard['origin']} #{shard['seq']}"
     summary = None
     if window := shard["window"]:

@@ -79,6 +79,7 @@ class Config(_Settings, frozen=True, kw_only=True):
     http: Address = ("127.0.0.1", 9400)
     advertise: Address | None = None
     data_dir: Path = Path("/var/lib/rreplay")
+    processes: int = 0  # 0: by the cores and the shards
     secrets: tuple[str, ...] = ()  # the current one first
     tls: Tls | None = None
     backlog_size: int = 4 << 30

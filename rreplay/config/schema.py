@@ -25,6 +25,7 @@ SCHEMA: dict[str, Any] = {
     "http": v.address(9400),
     "advertise": v.address(7400),
     "data_dir": v.path,
+    "processes": v.integer(0),
     "secret": v.text,
     "secret_file": v.path,
     "old_secret": v.text,

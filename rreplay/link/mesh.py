@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from types import MappingProxyType
 from typing import Any
 
@@ -46,9 +46,9 @@ class Mesh:
         backlog.on_append.insert(0, self._appended)  # frames go on their way before local work on them
         backlog.on_damage.append(self._recovery.mend)
 
-    async def run(self) -> None:
+    async def run(self, listens: bool = True) -> None:
         """Until cancelled. Raises UserError if the port cannot be had."""
-        with self._network.listen() as listener:
+        with self._network.listen() if listens else nullcontext() as listener:
             self.listening.set()
             try:
                 async with asyncio.TaskGroup() as tasks:

@@ -90,11 +90,12 @@ class Network:
         self.address = listener.getsockname()[:2]
         return listener
 
-    async def run(self, listener: socket.socket) -> None:
+    async def run(self, listener: socket.socket | None) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._keep_dialling(tasks))
-                await self._accept(listener, tasks)
+                if listener:
+                    await self._accept(listener, tasks)
         finally:
             for link in list(self.links.values()):
                 link.close("this agent stopped")
