@@ -1,8 +1,10 @@
+import compileall
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import rreplay
 from rreplay.lab import Group, Lab, dump
 
 # Every property test is seeded, and none can fail for the machine being slow.
@@ -12,6 +14,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 FAILED = pytest.StashKey[bool]()
+
+
+def pytest_configure():
+    """Under PYTHONDONTWRITEBYTECODE every agent would compile the package, which doubles its start."""
+    compileall.compile_dir(rreplay.__path__[0], quiet=1)
 
 
 @pytest.fixture
