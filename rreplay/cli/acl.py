@@ -1,9 +1,11 @@
+import hashlib
 from typing import Annotated
 
 import typer
 
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import escape, note, print_json
+from rreplay.config import load_config
 
 
 def acl(
@@ -15,10 +17,7 @@ def acl(
     json: JsonOption = False,
 ) -> None:
     """Print the least Redis ACL that this config needs. Pipe it to redis-cli."""
-    import hashlib
-
     from rreplay.agent.acl import acl_rules
-    from rreplay.config import load_config
 
     settings = load_config(config)
     user, password = settings.redis.username or "rreplay", settings.redis.password

@@ -2,11 +2,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rreplay.agent.client import AgentDown, ask_one
 from rreplay.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -25,6 +27,7 @@ from rreplay.cli.output import (
     print_json_list,
     print_table,
 )
+from rreplay.config import load_config
 from rreplay.errors import UserError
 
 if TYPE_CHECKING:
@@ -51,7 +54,6 @@ _POLL_S = 0.2
 
 def _reader(config: Path, data_dir: Path | None) -> "BacklogReader":
     from rreplay.backlog import BacklogReader
-    from rreplay.config import load_config
 
     return BacklogReader((data_dir or load_config(config).data_dir) / "rings")
 
@@ -84,9 +86,6 @@ def list_rings(
     config: ConfigOption = DEFAULT_CONFIG, data_dir: DataDirOption = None, json: JsonOption = False
 ) -> None:
     """Show each ring's size, offsets, oldest entry and time left."""
-    from rreplay.cli.client import AgentDown, ask_one
-    from rreplay.config import load_config
-
     rings = None
     if data_dir is None:
         try:
@@ -180,8 +179,6 @@ def tail(
     json: JsonOption = False,
 ) -> None:
     """Print writes as they come, from now or from an earlier point."""
-    from itertools import islice
-
     from rreplay.cli.entries import Search
 
     reader, wanted = _reader(config, data_dir), None if key is None else key_bytes(key)

@@ -1,6 +1,8 @@
+from collections import deque
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from msgspec.structs import asdict
 
 from rreplay.cli.options import (
     DEFAULT_CONFIG,
@@ -12,6 +14,7 @@ from rreplay.cli.options import (
     moment_us,
 )
 from rreplay.cli.output import escape, human_time, note, print_json, print_table, say
+from rreplay.config import load_config
 from rreplay.errors import UserError
 
 if TYPE_CHECKING:
@@ -33,10 +36,8 @@ def conflicts(
         if any(source and source.name == "COMMANDLINE" for source in sources):
             raise UserError(f"put the options after `{invocation.invoked_subcommand}`")
         return
-    from collections import deque
 
     from rreplay.backlog.conflicts import ConflictLog
-    from rreplay.config import load_config
 
     data_dir = load_config(config).data_dir
     if not data_dir.is_dir():
@@ -61,7 +62,6 @@ def _time_us(record: "Record") -> int:
 
 
 def _document(record: "Record") -> dict[str, Any]:
-    from msgspec.structs import asdict
 
     fields = asdict(record)
     return fields | {name: fields[name] and asdict(fields[name]) for name in ("loser", "winner")}

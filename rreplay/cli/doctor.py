@@ -1,19 +1,18 @@
+import msgspec
 import typer
 
+from rreplay.agent.client import AgentDown, ask_one
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import print_json, print_table, say
+from rreplay.config import load_config
 
 
 def doctor(config: ConfigOption = DEFAULT_CONFIG, json: JsonOption = False) -> None:
     """Check Redis, the disk, the clocks and the peers, and print each fix. Exits with 1 on an error."""
     import asyncio
 
-    import msgspec
-
     from rreplay.agent.checks import Finding
     from rreplay.agent.doctor import examine
-    from rreplay.cli.client import AgentDown, ask_one
-    from rreplay.config import load_config
 
     settings, peers = load_config(config), None
     findings = [

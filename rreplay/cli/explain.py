@@ -1,7 +1,9 @@
+from collections import deque
 from typing import Annotated, Any
 
 import typer
 
+from rreplay.agent.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SinceOption, key_bytes, moment_us
 from rreplay.cli.output import escape, human_size, human_time, print_json, print_table, say
 
@@ -17,14 +19,10 @@ def explain(
     json: JsonOption = False,
 ) -> None:
     """Show a key's filter, route, latest writes, and value digest at each site."""
-    from collections import deque
-
     from rreplay.backlog import BacklogReader
-    from rreplay.cli.client import ask_one
     from rreplay.cli.entries import Search, find
-    from rreplay.config import load_config
 
-    settings, name = load_config(config), key_bytes(key)
+    settings, name = locate(config), key_bytes(key)
     search = Search(name, db, since_us=moment_us(since, "--since"))
     report = {"key": name, "db": db} | ask_one(settings, "explain", {"db": db, "key": name})
     reader = BacklogReader(settings.data_dir / "rings")

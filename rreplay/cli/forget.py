@@ -1,9 +1,8 @@
-"""`rreplay forget`."""
-
 from typing import Annotated
 
 import typer
 
+from rreplay.agent.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, print_json, say
 
@@ -16,10 +15,7 @@ def forget(
     json: JsonOption = False,
 ) -> None:
     """Retire a site everywhere, so that no other site waits for it. Its data stays."""
-    from rreplay.cli.client import ask_one
-    from rreplay.config import load_config
-
-    settings = load_config(config)
+    settings = locate(config)
     result = ask_one(settings, "forget", [site, True])
     if not dry_run:
         if result["was_reachable"]:

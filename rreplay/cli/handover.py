@@ -1,3 +1,4 @@
+from rreplay.agent.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import print_json, print_table, say
 
@@ -6,10 +7,7 @@ _TIMEOUT_S = 30.0
 
 def handover(config: ConfigOption = DEFAULT_CONFIG, json: JsonOption = False) -> None:
     """Pass this agent's shards to the site's other agents. It stands by until it is restarted."""
-    from rreplay.cli.client import ask_one
-    from rreplay.config import load_config
-
-    report = ask_one(load_config(config), "handover", timeout=_TIMEOUT_S)
+    report = ask_one(locate(config), "handover", timeout=_TIMEOUT_S)
     if json:
         print_json(report)
     elif report["shards"]:

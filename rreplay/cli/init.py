@@ -1,5 +1,7 @@
 import json as json_text
 import os
+import secrets
+import shlex
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -7,6 +9,8 @@ import typer
 
 from rreplay.cli.options import DryRunOption, JsonOption
 from rreplay.cli.output import print_json, say
+from rreplay.config import values
+from rreplay.config.schema import parse
 from rreplay.errors import UserError
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -39,9 +43,6 @@ def init(
     json: JsonOption = False,
 ) -> None:
     """Write matching configs and a secret for a set of sites. Each is linked to all."""
-    import secrets
-    import shlex
-
     group = _parse(sites, hosts or [])
     files = {directory / f"{site.name}.toml": _config(site, group) for site in group}
     files[directory / "rreplay.secret"] = secrets.token_hex(32) + "\n"
@@ -64,8 +65,6 @@ def init(
 
 
 def _parse(arguments: list[str], hosts: list[str]) -> list[_Site]:
-    from rreplay.config import values
-    from rreplay.config.schema import parse
 
     given = {name: host for name, _, host in (pair.partition("=") for pair in hosts)}
     sites: list[_Site] = []

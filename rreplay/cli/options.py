@@ -1,11 +1,14 @@
 """Options that commands share, and how their values are read."""
 
 import os
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rreplay.config.values import duration
 from rreplay.errors import UserError
 
 DEFAULT_CONFIG = Path("/etc/rreplay/rreplay.toml")
@@ -35,7 +38,6 @@ def key_bytes(argument: str) -> bytes:
 
 
 def seconds(text: str, option: str) -> float:
-    from rreplay.config.values import duration
 
     try:
         return duration(text)
@@ -45,9 +47,6 @@ def seconds(text: str, option: str) -> float:
 
 def moment_us(text: str | None, option: str) -> int:
     """A time given as `10m` (ago) or in ISO 8601 (UTC unless it says otherwise). 0 if none is given."""
-    import time
-    from datetime import UTC, datetime
-
     if text is None:
         return 0
     try:

@@ -1,15 +1,11 @@
-"""`rreplay promote`."""
-
+from rreplay.agent.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import note, print_json, say
 
 
 def promote(config: ConfigOption = DEFAULT_CONFIG, json: JsonOption = False) -> None:
     """Make this read-only site a writer, once it has all that the other sites got from a lost one."""
-    from rreplay.cli.client import ask_one
-    from rreplay.config import load_config
-
-    result = ask_one(load_config(config), "promote", timeout=None)
+    result = ask_one(locate(config), "promote", timeout=None)
     if json:
         print_json(result)
         return

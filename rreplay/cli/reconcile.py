@@ -1,7 +1,6 @@
-"""`rreplay reconcile`."""
-
 from typing import Any
 
+from rreplay.agent.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, note, print_json, print_table, say
 
@@ -13,10 +12,7 @@ def reconcile(
     json: JsonOption = False,
 ) -> None:
     """Compare the sites' logs, have them fetch what they lack, and settle writes that missed their quorum."""
-    from rreplay.cli.client import ask_one
-    from rreplay.config import load_config
-
-    settings = load_config(config)
+    settings = locate(config)
     result = ask_one(settings, "reconcile", dry_run or (False if yes else "if any failed"), timeout=None)
     if result["dry_run"] and not dry_run:
         if not json:

@@ -1,16 +1,14 @@
-"""`rreplay repair`"""
-
 from typing import Annotated, Any
 
 import typer
 
+from rreplay.agent.client import ask, ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, note, print_json, print_table, say
 from rreplay.cli.verify import UNKNOWN, SitesArgument, summary
 
 _KEYS_PER_REQUEST = 20_000
 _FIELDS = ("db", "key", "winner", "reason", "deletes", "losers")
-_CERTAIN = ("newest", "from")
 
 
 def repair(
@@ -22,10 +20,9 @@ def repair(
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Find the keys that differ, and send the right copy of each. Losing values are kept."""
-    from rreplay.cli.client import ask, ask_one
-    from rreplay.config import load_config
+    from rreplay.repair.choice import CERTAIN
 
-    settings = load_config(config)
+    settings = locate(config)
     ask_one(settings, "repair.plan", {"keys": [], "truth": truth})  # a wrong name fails before the long part
     differing, results = set(), []
     for kind, value in ask(settings, "verify", {"sites": sites or []}):
@@ -38,8 +35,8 @@ def repair(
     for keys in _slices(sorted(differing)):
         mends += ask_one(settings, "repair.plan", {"keys": keys, "truth": truth}, None)
     rows = [dict(zip(_FIELDS, mend, strict=True)) for mend in mends]
-    certain = [row for row in rows if row["reason"] in _CERTAIN]
-    guessed = [row for row in rows if row["reason"] not in _CERTAIN]
+    certain = [row for row in rows if row["reason"] in CERTAIN]
+    guessed = [row for row in rows if row["reason"] not in CERTAIN]
     if not as_json:
         _show("The winner is known:", certain)
         _show("No record says which copy is right:", guessed)

@@ -1,11 +1,10 @@
-"""`rreplay conflicts restore`"""
-
 from typing import Annotated
 
 import typer
 
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption, key_bytes
 from rreplay.cli.output import confirm, human_size, human_time, print_json, print_table, say
+from rreplay.config import load_config
 from rreplay.errors import UserError
 
 
@@ -24,7 +23,6 @@ def restore(
     """Bring back values that lost at first contact, in a recovery or in a repair."""
     import asyncio
 
-    from rreplay.config import load_config
     from rreplay.repair.losers import Losers
     from rreplay.repair.restoring import restore_losers
 

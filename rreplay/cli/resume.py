@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from rreplay.agent.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import print_json, say
 
@@ -12,10 +13,7 @@ def resume(
     json: JsonOption = False,
 ) -> None:
     """Let the links to a paused peer come up again."""
-    from rreplay.cli.client import ask_one
-    from rreplay.config import load_config
-
-    ask_one(load_config(config), "resume", site)
+    ask_one(locate(config), "resume", site)
     if json:
         print_json({"site": site, "paused": False})
     else:

@@ -1,10 +1,10 @@
+import signal
+
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption
 
 
 def run(config: ConfigOption = DEFAULT_CONFIG) -> None:
     """Run the agent in the foreground. SIGHUP reloads the config, and SIGTERM stops it."""
-    import signal
-
     # Until the agent handles it, a reload would end the process. The config is about to be read anyway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 

@@ -1,17 +1,14 @@
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from rreplay.agent.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import human_duration, human_size, print_json, print_table, say
 from rreplay.errors import UserError
-
-if TYPE_CHECKING:
-    from rreplay.config.model import Config, Location
 
 Report = dict[str, Any]
 
@@ -26,11 +23,9 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Redraw every second.")] = False,
 ) -> None:
     """Say whether this site is caught up, and if not, why and until when."""
-    from rreplay.cli.client import ask_one
-
     if json and watch:
         raise UserError("--json prints one document, so it cannot go with --watch; leave one out")
-    settings = _locate(config)
+    settings = locate(config)
     if not watch:
         (print_json if json else _show)(ask_one(settings, "status", timeout=_TIMEOUT_S))
         return
@@ -46,19 +41,6 @@ def status(
             _show(report)
         sys.stdout.flush()
         time.sleep(_WATCH_S)
-
-
-def _locate(path: Path) -> "Config | Location":
-    """A running agent outlives a wrong edit of its config, and may have its secret from elsewhere."""
-    from rreplay.agent.control_socket import NAME
-    from rreplay.config.load import load_config, load_location
-
-    try:
-        return load_config(path)
-    except UserError:
-        if (location := load_location(path)) and (location.data_dir / NAME).exists():
-            return location
-        raise
 
 
 def _show(report: Report) -> None:

@@ -1,12 +1,11 @@
-"""`rreplay sync`"""
-
 from typing import Annotated, Any
 
 import typer
 
+from rreplay.agent.client import AgentDown, ask_one
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, escape, human_duration, human_size, print_json, print_table, say
-from rreplay.config import Config
+from rreplay.config import Config, load_config
 from rreplay.errors import UserError
 
 
@@ -29,9 +28,6 @@ def sync(
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Show how far a full sync is. Agents start one themselves whenever it is needed."""
-    from rreplay.cli.client import ask_one
-    from rreplay.config import load_config
-
     settings = load_config(config)
     if confirm_deletes + refuse_deletes + keep_data > 1:
         raise UserError("give only one of --keep-data, --confirm-deletes and --refuse-deletes")
@@ -58,7 +54,6 @@ def sync(
 
 
 def _settle_deletes(settings: Config, deletes: bool, dry_run: bool, yes: bool, as_json: bool) -> None:
-    from rreplay.cli.client import ask_one
 
     held = ask_one(settings, "sync.held")
     if not (count := held["deletes"]):
@@ -77,7 +72,6 @@ def _settle_deletes(settings: Config, deletes: bool, dry_run: bool, yes: bool, a
 
 
 def _keep_data(settings: Config, dry_run: bool, yes: bool) -> int:
-    from rreplay.cli.client import AgentDown, ask_one
     from rreplay.repair.standing import KEEP_DATA_FILE
 
     try:
@@ -113,7 +107,6 @@ def _preview(settings: Config, site: str | None) -> Any:
     import asyncio
 
     from rreplay.agent.preview import preview_without_agent
-    from rreplay.cli.client import AgentDown, ask_one
 
     try:
         return ask_one(settings, "sync.preview", site, None)

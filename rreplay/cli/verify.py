@@ -1,9 +1,8 @@
-"""`rreplay verify`"""
-
 from typing import Annotated, Any
 
 import typer
 
+from rreplay.agent.client import ask, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import escape, note, print_json, say
 from rreplay.errors import UserError
@@ -19,14 +18,11 @@ def verify(
     sites: SitesArgument = None, as_json: JsonOption = False, config: ConfigOption = DEFAULT_CONFIG
 ) -> None:
     """Compare this site with others. Exits 0 when equal, 1 when different and 2 when it could not tell."""
-    from rreplay.cli.client import ask
-    from rreplay.config import load_config
-
     results: list[dict[str, Any]] = []
     differences: list[dict[str, Any]] = []
     failure = None
     try:
-        settings = load_config(config)
+        settings = locate(config)
         for kind, value in ask(settings, "verify", {"sites": sites or []}):
             if kind == "result":
                 results.append(value)

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from rreplay.agent.client import AgentDown, ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, seconds
 from rreplay.cli.output import note, print_json, say
 from rreplay.errors import UserError
@@ -18,11 +19,8 @@ def wait(
     json: JsonOption = False,
 ) -> None:
     """Return once everything written here so far is applied at another site."""
-    from rreplay.cli.client import AgentDown, ask_one
-    from rreplay.config import load_config
-
     timeout_s = seconds(timeout, "--timeout")
-    settings, began = load_config(config), time.monotonic()
+    settings, began = locate(config), time.monotonic()
     result, told = None, False
     while result is None:
         left_s = began + timeout_s - time.monotonic()

@@ -12,6 +12,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from rreplay.agent.client import ask_one
+from rreplay.config.model import Location
 from rreplay.lab.host import LOOPBACK, Host, Process
 
 # Python imports sitecustomize at start-up, so this reaches every process of the agent.
@@ -102,11 +104,12 @@ class Agent(Process):
         command, env = self._command(*args), self._environment()
         return subprocess.run(command, input=input, capture_output=True, text=True, env=env, timeout=timeout)
 
+    def ask(self, command: str, request: Any = None) -> Any:
+        """What the command line would get, without the time that it takes to start."""
+        return ask_one(Location(self.config_path, self.site, self.data_dir), command, request)
+
     def status(self) -> Any:
-        result = self.cli("status", "--json")
-        if not result.stdout:
-            raise ChildProcessError(f"status of {self} failed: {result.stderr}")
-        return json.loads(result.stdout)
+        return self.ask("status")
 
     def _command(self, *args: object) -> list[str]:
         return [sys.executable, "-m", "rreplay", *map(str, args), "--config", str(self.config_path)]

@@ -53,7 +53,7 @@ def test_status_wait_explain_and_conflicts_follow_a_partition(lab):
     output(a, "wait", "--to", "b")
     assert b.client().get("first") == b"1"
     wait_until(lambda: a.agent.status()["caught_up"])
-    status = a.agent.status()
+    status = report(a, "status")
     [shard] = status["shards"]
     assert (shard["master"], shard["holder"]) == (f"127.0.0.1:{a.redis.port}", status["agent"])
 
@@ -171,7 +171,7 @@ def test_a_secret_is_rotated_and_every_agent_restarted_with_exact_totals(lab):
     group.wait_equal()
     assert {int(site.client().get("total")) for site in group} == {sum(count.result() for count in counts)}
     for agent in group.agents:
-        shown = agent.log() + agent.get("/metrics")[1] + json.dumps(agent.status())
+        shown = agent.log() + agent.get("/metrics")[1] + agent.cli("status", "--json").stdout
         assert old not in shown
         assert new not in shown
 
@@ -192,7 +192,7 @@ def test_a_reload_changes_the_filter_and_a_wrong_one_changes_nothing(lab):
     wait_until(lambda: "did you mean backlog_size" in a.agent.log())
     assert a.agent.metric("rreplay_reloads_failed_total") == 1
     assert "did you mean backlog_size" in failure(a.agent.cli("doctor"))
-    assert "keeping the old config" in " ".join(a.agent.status()["problems"])
+    assert "keeping the old config" in " ".join(report(a, "status")["problems"])
     a.client().set("local:a", 1)
     b.client().set("local:b", 1)
     group.barrier()
@@ -299,7 +299,7 @@ def test_a_deep_data_dir_works_is_private_and_systemd_is_told(lab):
         assert select.select([manager], [], [], 30)[0]
         assert manager.recv(100) == b"READY=1"
     group.barrier()
-    assert a.agent.status()["site"] == "a"
+    assert report(a, "status")["site"] == "a"
     assert (data_dir / "control.sock").is_socket()
     a.agent.freeze()  # it replaces files as it runs
     assert [path for path in (data_dir, *data_dir.rglob("*")) if path.stat().st_mode & 0o077] == []

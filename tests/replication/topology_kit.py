@@ -3,8 +3,6 @@
 import json
 import os
 
-from rreplay.cli.client import ask_one
-from rreplay.config import load_config
 from rreplay.lab import wait_until
 
 PATIENCE = 30
@@ -13,8 +11,7 @@ FULL_SIZE = bool(os.environ.get("RREPLAY_TEST_FULL_SIZE"))
 
 
 def ask(site, command, request=None):
-    """What the command line would get, without the time that it takes to start."""
-    return ask_one(load_config(site.agent.config_path), command, request)
+    return site.agent.ask(command, request)
 
 
 def command(site, *args):

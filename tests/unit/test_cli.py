@@ -129,7 +129,7 @@ def test_doctor_notices_old_servers_full_memory_clocks_and_missing_events(tmp_pa
 
 
 def test_the_command_line_loads_nothing_heavy_before_a_command_runs():
-    code = "import sys, rreplay.cli, rreplay.cli.client; print(*sys.modules)"
+    code = "import sys, rreplay.cli, rreplay.agent.client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"asyncio", "cryptography", "prometheus_client", "redis", "rich"} & set(loaded.split())
 

@@ -2,12 +2,14 @@
 
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from rreplay.agent.control_socket import NAME, VERSION, short_path, unpacker
 from rreplay.config import Config
+from rreplay.config.load import load_config, load_location
 from rreplay.config.model import Location
 from rreplay.errors import UserError
 
@@ -17,6 +19,16 @@ _READ_BYTES = 256 * 1024
 
 class AgentDown(UserError):
     pass
+
+
+def locate(path: Path) -> Config | Location:
+    """A running agent outlives a wrong edit of its config, and may have its secret from elsewhere."""
+    try:
+        return load_config(path)
+    except UserError:
+        if (location := load_location(path)) and (location.data_dir / NAME).exists():
+            return location
+        raise
 
 
 def ask(
