@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import redis
 
+from rreplay.core import resp
 from rreplay.lab.servers import Server
 
 OWN_PREFIX = b"__rreplay"
@@ -72,9 +73,14 @@ def connect(server: Server) -> Iterator[Any]:
         connection.disconnect()
 
 
+def _pack(command: Sequence[Any]) -> bytes:
+    """redis-py packs a command of thousands of keys a hundred times slower."""
+    return resp.pack((*command[0].split(), *command[1:]))
+
+
 def pipelined(connection: Any, commands: Sequence[Sequence[Any]]) -> list[Any]:
     """Raw replies. An error is returned in its command's place."""
-    connection.send_packed_command(connection.pack_commands(commands))
+    connection.send_packed_command([b"".join(map(_pack, commands))])
     replies = []
     for _ in commands:
         try:
