@@ -12,6 +12,7 @@ from rreplay.agent.context import Context, wall_us
 from rreplay.agent.deadlines import Deadlines
 from rreplay.agent.judge import Judge
 from rreplay.agent.resume import Start
+from rreplay.backlog.spool import Spool
 from rreplay.core import seals
 from rreplay.core.batch import Batch, Reply
 from rreplay.core.capture import Capture
@@ -46,6 +47,8 @@ class Tail:
         self.last_seal: Seal | None = None
         self._context, self.replica, self._wake = context, start.replica, wake
         self._sealed: list[Frame] = []
+        self._spool = Spool(context.config.data_dir)
+        capture.hold = self._spool.hold
         self._deadlines = Deadlines(context.backlog, shard.dialect.vendor == "valkey")
         self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
         self._unreviewed: tuple[Stretch, bytes] | None = None  # for when a review is cut short
@@ -105,6 +108,7 @@ class Tail:
     def take_frames(self) -> list[Frame]:
         """This shard's own frames since the last call."""
         frames, self._sealed = self._sealed, []
+        self._spool.start_over()
         return frames
 
     def _on_stream(self, data: bytes) -> None:
@@ -150,6 +154,7 @@ class Tail:
         if frame.seq > context.backlog.last(frame.origin):
             context.backlog.append(frame)
             context.counts["commands_captured"] += frame.count
+        self._spool.shed()
 
     async def read_until(self, reached: Callable[[], bool]) -> None:
         loop = asyncio.get_running_loop()

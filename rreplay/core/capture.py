@@ -68,6 +68,7 @@ class Capture:
         self.own_key_lost = False
         self.emptied = False  # a flush ran here that does not replicate
         self.framed = start  # after the last derived stretch
+        self.hold: Callable[[Part], Part] = lambda part: part  # may move its body out of memory
         self._stream = StreamReader(start.offset, shard_of(start.origin) if clustered else None)
         self._transaction: tuple[int, int] | None = None  # the runs and commands before an open MULTI
         self._db = self._start_db = start.db
@@ -297,7 +298,8 @@ class Capture:
     def _cut(self, offset: int) -> None:
         parts, unjudged, slots = self._parts([*self._runs]) if self._runs else ([], 0, set())
         if parts:
-            chunk = Chunk(self._start_offset, offset, self._start_db, self._db, tuple(parts), unjudged, slots)
+            held = tuple(map(self.hold, parts))
+            chunk = Chunk(self._start_offset, offset, self._start_db, self._db, held, unjudged, slots)
             self._chunks.append(chunk)
         self._runs, self._start_offset, self._start_db, self._pairs = [], offset, self._db, 0
         self._verbatim = Verbatim()

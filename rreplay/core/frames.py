@@ -6,11 +6,11 @@ in one part per set of target sites, so a relay can cut a frame without opening 
 
 import functools
 import uuid
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+import anycrc
 import msgpack
 import msgspec
 import zstandard
@@ -79,6 +79,7 @@ class Frame(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return sum(part.count for part in self.parts)
 
 
+_crc32 = anycrc.Model("CRC32").calc  # as zlib's, but with the processor's help
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Frame).decode
 # A table that fits the first-level cache is a quarter faster, and finds nearly as much in a stream.
@@ -107,7 +108,7 @@ def covers(position: Mapping[Origin, int], other: Mapping[Origin, int]) -> bool:
 
 def encode_frame(frame: Frame) -> bytes:
     packed = _encode(frame)
-    return b"".join((_PREFIX, zlib.crc32(packed).to_bytes(4), packed))
+    return b"".join((_PREFIX, _crc32(packed).to_bytes(4), packed))
 
 
 def decode_frame(data: bytes | memoryview) -> Frame:
@@ -117,7 +118,7 @@ def decode_frame(data: bytes | memoryview) -> Frame:
     if view[len(TAG)] != VERSION:
         raise FrameError(f"frame version {view[len(TAG)]} is unknown; this agent reads version {VERSION}")
     packed = view[_HEAD_BYTES:]
-    if zlib.crc32(packed).to_bytes(4) != view[len(_PREFIX) : _HEAD_BYTES]:
+    if _crc32(packed).to_bytes(4) != view[len(_PREFIX) : _HEAD_BYTES]:
         raise FrameError("frame checksum does not match")
     try:
         frame = _decode(packed)
