@@ -1,7 +1,10 @@
 """Random writes of every kind over a few keys, for the simulator and for real agents."""
 
+from rreplay.rdb import payload_of
+
 # {k} is any key and {K} one of the command's own type, {v} a value, {f} a field or member, {n} a small
-# number, {i} an index, {t} a deadline soon, {T} one far away, and {x} a stream id near the present.
+# number, {i} an index, {t} a deadline soon, {T} one far away, and {x} a stream id near the present, {p} a
+# payload of the command's own type, {l} a library's name and {c} its code.
 TEMPLATES = {
     "string": """
         SET {K} {v} | SET {K} {n} | SET {K} {v} NX | SET {K} {v} XX GET | SET {K} {n} KEEPTTL
@@ -43,15 +46,26 @@ TEMPLATES = {
         | XGROUP DESTROY {K} {f} | XGROUP SETID {K} {f} 0 | XGROUP CREATECONSUMER {K} {f} {f}
         | XGROUP DELCONSUMER {K} {f} {f} | XREADGROUP GROUP {f} {f} COUNT 2 STREAMS {K} >
         | XREADGROUP GROUP {f} {f} NOACK STREAMS {K} > | XACK {K} {f} {x}-0 | XAUTOCLAIM {K} {f} {f} 0 0
-        | XSETID {K} {x}-9
+        | XSETID {K} {x}-9 | XCLAIM {K} {f} {f} 0 {x}-0 {x}-1 | XCLAIM {K} {f} {f} 0 {x}-0 FORCE JUSTID
     """,
 }
 ANY_TYPE = """
     DEL {K} | UNLINK {K} | DEL {K} {k} | PEXPIREAT {K} {t} | PEXPIREAT {K} {T} | PEXPIREAT {K} {T} NX
     | PERSIST {K} | RENAME {K} {K} | RENAMENX {K} {k} | COPY {K} {K} REPLACE | COPY {K} {K} DB {d}
-    | MOVE {K} {d}
+    | MOVE {K} {d} | RESTORE {K} 0 {p} | RESTORE {K} 0 {p} REPLACE | RESTORE {K} {t} {p} REPLACE ABSTTL
 """
 SWEEPS = "FLUSHDB | SWAPDB 0 1"
+FUNCTIONS = "FUNCTION LOAD {c} | FUNCTION LOAD REPLACE {c} | FUNCTION DELETE {l}"
+# In the plain encodings, which every server loads: a type, and then strings after their lengths.
+_BODIES = {
+    "string": b"\0\x017",
+    "sketch": b"\0\x12HYLL\1\0\0\0\0\0\0\0\0\0\0\x80\x7f\xff",
+    "list": b"\1\2\1a\1r",
+    "set": b"\2\2\1a\1r",
+    "zset": b"\3\2\1a\x011\1r\x012",
+    "hash": b"\4\2\1a\x011\1r\1v",
+    "stream": b"\x0f\0\0\0\0\0",
+}
 
 
 class RandomCommands:
@@ -79,7 +93,14 @@ class RandomCommands:
             "{t}": lambda: now_ms + choose.randrange(1, soon_ms),
             "{T}": lambda: now_ms + 10**9,
             "{x}": lambda: now_ms // soon_ms,
+            "{l}": lambda: f"library_{choose.choice('ab')}",
+            "{c}": lambda: self._library(choose.choice("ab")),
         }
         words = choose.choice(templates.split("|")).split()
         command = [f"{makers[word[:3]]()}{word[3:]}" if word[:3] in makers else word for word in words]
+        command = [payload_of(_BODIES[family], 9) if word == "{p}" else word for word in command]
         return int(choose.random() < 0.1), command
+
+    def _library(self, name):
+        function = f"redis.register_function('{name}', function() return {self._serial} end)"
+        return f"#!lua name=library_{name}\n{function}"

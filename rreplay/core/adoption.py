@@ -5,6 +5,7 @@ this copy has all that it should, bar what was popped, it only drops what the ne
 """
 
 from collections import Counter
+from itertools import dropwhile
 
 from rreplay import rdb
 from rreplay.core import lists
@@ -15,7 +16,7 @@ from rreplay.core.history import Content, History, brings_element
 from rreplay.core.steps import Step, is_deadline
 from rreplay.core.writes import Write
 
-_NAMED = {"list": (b"lpush", b"rpush", b"@insert"), "zset": (b"zadd", b"zrem", b"@zrun")}
+_NAMED = {"list": (b"lpush", b"rpush", b"@insert", b"@give"), "zset": (b"zadd", b"zrem", b"@zrun")}
 
 
 def type_of(content: Content) -> str:
@@ -41,10 +42,8 @@ def adopt(history: History, right: Canonical) -> Step | None:
     family = families.pop() if len(families) == 1 else ""
     if family not in _NAMED or (family == "zset" and all(w.kind is not Kind.TAKE for w in history.writes)):
         return None
-    before, ran = history.since_reset()
+    ran = history.in_copy()
     has_run = {write.order for write in ran}
-    if before and before.kind is Kind.SNAPSHOT:
-        has_run.update(write.order for write in right.rest if before.covers(write))
     kept = [write for write in right.rest if write.order in has_run and not is_deadline(write)]
     named = all(w.name in _NAMED[family] or (w.kind is Kind.TAKE and not brings_element(w)) for w in kept)
     if not named or not (payload or kept) or _shares_a_score(history.writes):
@@ -61,6 +60,7 @@ def adopt(history: History, right: Canonical) -> Step | None:
         return None
     have, need = Counter(mine), Counter(expected)
     takes = [write for write in kept if write.kind is Kind.TAKE]
+    need += _moved_in(mine, have - need, kept, ran)
     if (payload or history.displaced) and (need - have).total() > sum(map(_taken, takes)):
         return None
 
@@ -75,6 +75,24 @@ def adopt(history: History, right: Canonical) -> Step | None:
         deadline = deadline_of(start.command) or NEVER
         commands.append([b"persist", key] if deadline == NEVER else [b"pexpireat", key, b"%d" % deadline])
     return Step(commands)
+
+
+def _moved_in(
+    mine: list[bytes], extra: Counter[bytes], kept: list[Write], ran: list[Write]
+) -> Counter[bytes]:
+    """A move does not name its element. It is among the outermost that no push names, if it is here."""
+    gives, moved = {write.order for write in kept if write.name == b"@give"}, Counter[bytes]()
+    if not gives:
+        return moved
+    orders = {write.order for write in kept}
+    since = list(dropwhile(lambda write: write.order not in gives, ran))
+    unnamed = extra - Counter(_expected([], [w for w in since if w.order not in orders], "list"))
+    for end, elements in (b"L", mine), (b"R", mine[::-1]):
+        left = sum(write.name == b"@give" and write.command[2] == end for write in since)
+        for element in elements:
+            if left and moved[element] < unnamed[element]:
+                moved[element], left = moved[element] + 1, left - 1
+    return moved
 
 
 def _shares_a_score(writes: list[Write]) -> bool:

@@ -113,13 +113,14 @@ class Reply(NamedTuple):
     renewed: list[tuple[Key, bytes, bytes]]  # had an unexpected deadline: that one, and any that did not run
     probes: dict[Key, bytes]
     contents: dict[Key, tuple[Any, bytes]]  # with the fingerprint
+    wiped: dict[Key, Any]  # queues as they were before the batch first deleted or replaced them
     scanned: tuple[bytes, list[bytes]] | None = None
     heard: bool = False  # whether the keyspace events carry this batch's mark
     failures: Sequence[tuple[int, Command]] = ()  # notes that the batch could not record itself
 
     @classmethod
     def parse(cls, events: list[Command]) -> "Reply":
-        reply = cls(set(), set(), set(), {}, [], {}, {})
+        reply = cls(set(), set(), set(), {}, [], {}, {}, {})
         for what, db, key, *detail in events:
             match what:
                 case b"refused":
@@ -136,6 +137,8 @@ class Reply(NamedTuple):
                     reply.probes[db, key] = detail[0]
                 case b"content":
                     reply.contents[db, key] = detail[0], detail[1]
+                case b"wiped":
+                    reply.wiped.setdefault((db, key), detail[0])
                 case b"scan":
                     reply = reply._replace(scanned=(detail[0], detail[1]))
                 case b"listeners":

@@ -15,7 +15,7 @@ from rreplay.core.writes import Write
 
 WHOLE = (Kind.OVERWRITE, Kind.DERIVE)
 RESETS = (*WHOLE, Kind.SNAPSHOT, Kind.NOTICE)
-_MARKS = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS, Kind.SIGNAL)
+MARKS = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS, Kind.SIGNAL)
 _OVERDUE = 2**52 - 1  # the apply script's stand-in for a deadline that has passed
 _NOTICES_TRIED = 4  # per origin, newest first; older ones end nothing that a newer one would not
 
@@ -42,7 +42,7 @@ class Living(NamedTuple):
 
 
 def living(ordered: list[Write]) -> Living:
-    changes = [w for w in ordered if w.kind not in _MARKS]
+    changes = [w for w in ordered if w.kind not in MARKS]
     at = next((i for i in reversed(range(len(changes))) if changes[i].kind in WHOLE), None)
     overwrite, writes = None if at is None else changes[at], changes[at:]
     notices = [w for w in ordered if w.kind is Kind.NOTICE] if len(changes) < len(ordered) else []
@@ -97,7 +97,7 @@ def canonical(writes: Iterable[Write]) -> Canonical:
         required += now.ended
 
     rest = effective(_without_renewed_fields(rest))
-    marks = [w for w in ordered if w.kind in _MARKS]
+    marks = [w for w in ordered if w.kind in MARKS]
     snapshots = _covering(marks, Kind.SNAPSHOT, required)
     if any(mark.kind is Kind.NOTICE for mark in marks):
         snapshots = (snapshot for snapshot in snapshots if _is_whole(snapshot, ordered, now))

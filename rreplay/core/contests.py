@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+from rreplay.core import miscounts
 from rreplay.core.batch import Batch
 from rreplay.core.effects import Kind, deadline_of
 from rreplay.core.frames import Command, Position
@@ -12,7 +13,7 @@ from rreplay.core.history import Content, History
 from rreplay.core.mend import LONG_HISTORY, next_step
 from rreplay.core.steps import SETTLED, Moment, Step
 from rreplay.core.window import Window
-from rreplay.core.writes import Floor, Key, Write
+from rreplay.core.writes import Conflict, Floor, Key, Write
 
 MOST_UNSETTLED = 10_000  # beyond this, no more frames are taken until mends catch up
 
@@ -64,6 +65,7 @@ class Contests:
         self._waiting: set[Key] = set()  # on frames from other sites, so they must not hold frames up
         self._tiebreak = itertools.count()
         self._in_flight: dict[Key, History] = {}
+        self._lost: list[Conflict] = []
 
     def __len__(self) -> int:
         return len(self.unsettled) + len(self._resting)
@@ -159,7 +161,8 @@ class Contests:
         floors = (history.floor for history in itertools.chain(self.unsettled.values(), owing))
         return min((self._window.floor, *floors), key=lambda floor: floor.timestamp)
 
-    def plan(self, batch: Batch, moment: Moment, now_us: int) -> None:
+    def plan(self, batch: Batch, moment: Moment, now_us: int) -> list[Conflict]:
+        """Gives the writes that turn out to have lost."""
         work, moment = 0, moment._replace(unsettled=len(self.unsettled))
         probed, self._probed = self._probed, []
         for history in probed:
@@ -185,6 +188,8 @@ class Contests:
             else:
                 batch.notes.add(db, [b"@check", name])
                 self.counts["check"] += 1
+        lost, self._lost = self._lost, []
+        return lost
 
     @property
     def _can_check(self) -> bool:
@@ -207,6 +212,10 @@ class Contests:
         conformed = history.conformed
         step = next_step(history, moment)
         history.content = None
+        self._lost += step.lost
+        if history.miscounts:
+            miscounts.forgive(history, step.writes)
+            self._lost += miscounts.lost(history) if step is SETTLED else ()
         (self._waiting.add if step.waiting or history.failures else self._waiting.discard)((db, key))
         size = max((_size(w.command[2]) for w in history.writes if w.kind in _WITH_VALUE), default=0)
         rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US + size * _REST_PER_KILOBYTE_US // 1024
@@ -247,6 +256,8 @@ class Contests:
             batch.causes += [(write, db, [write.command]) for write in step.writes[-1:]]
             history.in_flight += step.writes
             self.counts["replay"] += 1
+        else:
+            history.ran += step.writes  # nothing was left of them
         if step.note:
             batch.notes.add(db, step.note)
             self.counts[step.note[0][1:].decode()] += 1

@@ -107,7 +107,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"@kept": Effect(Kind.SIGNAL),  # key *notices: a client at the origin renewed what these would end
     b"@pull": Effect(Kind.SIGNAL),  # too large for a snapshot, so its readers copy it from an image
     b"@check": Effect(Kind.SIGNAL),  # key fingerprint
-    b"@failed": Effect(Kind.SIGNAL),  # key name error: a remote write that the origin refused
+    b"@failed": Effect(Kind.SIGNAL),  # key name error [cell]: a remote write that the origin refused
     b"@astray": Effect(Kind.SIGNAL),  # a guard failed at the origin, which must recall that after a restart
     b"@drift": Effect(Kind.SIGNAL),  # key deadline: MIGRATE moved it a little later at the origin
     b"@publish": Effect(Kind.SIGNAL),  # NO_KEY command
@@ -117,6 +117,7 @@ EFFECTS: dict[bytes, Effect] = {
 # Clients mostly write in upper case, and renaming each command would cost more than this does.
 EFFECTS |= {name.upper(): effect for name, effect in EFFECTS.items() if name[:1] != b"@"}
 
+INCREMENTS = frozenset({b"incr", b"incrby", b"hincrby", b"zincrby"})
 READS_OTHER_KEYS = frozenset({b"@derive", b"@merge"})
 SWEEPS = frozenset({b"@flush", b"@swap"})
 NEED_HISTORY = frozenset({b"@census", b"@want", b"@kept", b"@failed", b"@astray", b"@fetch", b"@pull"})

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rreplay.core.canonical import RESETS, WHOLE, by_order, canonical, without_revived
+from rreplay.core import leftovers
+from rreplay.core.canonical import MARKS, RESETS, WHOLE, by_order, canonical, without_revived
 from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, is_doom, narrowed, without_deadline
 from rreplay.core.frames import Command, Origin
 from rreplay.core.lanes import Lanes, Strays, trusted
@@ -39,6 +40,7 @@ class History:
     displaced: bool = False  # so the start may have run over later writes
     owes_snapshot: bool = False
     failures: int = 0
+    miscounts: list[Write] = field(default_factory=list)  # the failures of increments, until it settles
     gave_up_ms: int = 0  # on an answer to its request for a snapshot
     due_us: int = 0
     rested_us: int = 0
@@ -60,6 +62,9 @@ class History:
     waiting_since_us: int = 0
     owes_census: bool = False
     owed: list[Write] = field(default_factory=list)  # moves and replacements whose element never arrived
+    left: leftovers.Left = field(default_factory=dict)  # of the pushes that a new start ran over
+    trims: list[Write] = field(default_factory=list)  # of a stream, skipped and not yet made up for
+    undone_until: Order = (0, "", 0)  # the last own write to a stream that was logged as undone
     conformed: Write | None = None
     depth: int = 0  # how much more of a long list the next census shows
     disordered: bool = False  # it failed to take a census's order, maybe deeper than later ones reach
@@ -140,6 +145,16 @@ class History:
 
     def since_reset(self) -> tuple[Write | None, list[Write]]:
         return since_reset(self.ran)
+
+    def in_copy(self, pending: Sequence[Write] = ()) -> list[Write]:
+        """The writes that made the copy here, with those inside a snapshot that it started from."""
+        start, rest = since_reset([*self.ran, *pending])
+        if not start or start.kind is not Kind.SNAPSHOT:
+            return rest
+        return [
+            *sorted((w for w in self.writes if w.kind not in MARKS and start.covers(w)), key=by_order),
+            *rest,
+        ]
 
     @property
     def has_notices(self) -> bool:
@@ -241,7 +256,7 @@ class History:
         for rival in rivals.values():
             if write.concurrent(rival):
                 loser, winner = sorted((write, rival), key=by_order)
-                if _is_shut_out(winner, loser):
+                if is_shut_out(winner, loser):
                     conflicts.append(Conflict(self.db, self.key, "lost", winner, loser))
                 overrides = winner.kind in WHOLE or (winner.kind is Kind.ASSIGN and loser.kind not in WHOLE)
                 if overrides or _clash_of_types(loser, winner):
@@ -327,6 +342,8 @@ class History:
         self.astray, self.in_step = True, False
         if brings_element(write):
             self.owed.append(write)
+        elif is_trim(write):
+            self.trims.append(write)
 
     def refuse(self) -> None:
         """The key changed after its probe, so nothing guarded ran in this batch."""
@@ -335,6 +352,24 @@ class History:
                 self.skip(write)
         self.in_flight = [w for w in self.in_flight if w.kind not in (Kind.NOTICE, Kind.SNAPSHOT)]
         self.astray, self.in_step = True, False
+
+    def wipe(self, content: Content) -> None:
+        """The batch in flight has replaced this copy of a queue, maybe just after a client's pop."""
+        at = next((at for at, write in enumerate(self.in_flight) if write.kind in RESETS), None)
+        if at is None or self.lacking:
+            return
+        ran, start = self.in_copy(self.in_flight[:at]), self.in_flight[at]
+        if not leftovers.matter(ran, lambda _: True):
+            return
+        again = {write.order for write in self.in_flight[at:]}
+        left = {order: command for order, command in leftovers.of(ran, content).items() if order not in again}
+        self.left |= left
+        # A sorted set is mended by member, so those that were popped count as added again.
+        for write in (w for w in ran if w.name == b"zadd" and w.order in left):
+            kept = set((left[write.order] or [])[3::2])
+            popped = narrowed(write.command, set(write.command[3::2]).difference(kept).__contains__)
+            ended = write.order < start.order if start.kind in WHOLE else start.covers(write)
+            self.in_flight += [write._replace(command=popped)] if popped and not ended else []
 
     def land(self) -> None:
         """The batch in flight has run, after every local write heard of so far."""
@@ -356,10 +391,18 @@ def since_reset(ran: list[Write]) -> tuple[Write | None, list[Write]]:
 
 def brings_element(write: Write) -> bool:
     """Whether it adds an element to a list, but runs only where the list is in step."""
-    return write.name == b"@give" or (write.name == b"@ltake" and write.command[2][0].lower() == b"lset")
+    return write.name == b"@give" or is_replacement(write)
 
 
-def _is_shut_out(later: Write, earlier: Write) -> bool:
+def is_replacement(write: Write) -> bool:
+    return write.name == b"@ltake" and write.command[2][0].lower() == b"lset"
+
+
+def is_trim(write: Write) -> bool:
+    return write.name == b"@xtake" and write.command[2][0].lower() == b"xtrim"
+
+
+def is_shut_out(later: Write, earlier: Write) -> bool:
     """Whether the later write cannot run on the string that the earlier one sets."""
     if earlier.name != b"set":
         return False

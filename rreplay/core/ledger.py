@@ -11,7 +11,7 @@ from rreplay.core.batch import Batch, Reply
 from rreplay.core.canonical import by_order
 from rreplay.core.coalesce import by_key
 from rreplay.core.contests import Contests
-from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
+from rreplay.core.effects import INCREMENTS, NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, shard_of, site_of
 from rreplay.core.history import History
 from rreplay.core.inbox import as_ran
@@ -127,6 +127,9 @@ class Ledger:
             self._history(db, key).withdraw(deadline, spared)
         for db, key in reply.refused:
             self._history(db, key).refuse()
+        for (db, key), content in reply.wiped.items():
+            if history := self.contests.get(db, key):
+                history.wipe(content)
         for db, key in reply.disordered:
             self._history(db, key).disordered = True
         for db, key in reply.survived:
@@ -337,18 +340,22 @@ class Ledger:
                     self.contests.unanswered.setdefault((db, key), dict(self.applied))
                 if not doubtful:
                     result[index] = history.admit(write, self.now_ms)
+                elif write.kind is Kind.ADD:  # a merge, which would take in another copy of its source here
+                    history.lacking = history.must_check = True
         return [command for command in result if command]
 
     def _record_own(self, history: History, write: Write, doubtful: bool) -> None:
         history.owes_snapshot = history.owes_snapshot or doubtful
         if write.name == b"@failed":
-            name, error = write.command[2:]
+            name, error = write.command[2:4]
             if not (history.contender and name != b"@derive" and _ORDER_ERRORS.search(error)):
                 history.lacking = True
                 history.failures += 1
                 refused = next((w for w in reversed(history.in_flight) if w.name == name), write)
                 if not _EXPIRED_HERE.search(error):
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
+            elif name in INCREMENTS and b"WRONGTYPE" not in error:  # a clash of types is logged as one
+                history.miscounts.append(write)
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
             history.ran_own(write)
             if write.kind is Kind.SNAPSHOT and history.gave_up_ms:

@@ -142,7 +142,10 @@ def _reorder(key: bytes, mine: Elements, expected: Elements) -> list[Command]:
     return [[b"@reorder", key, changes, b"%d" % _SLACK]]
 
 
-def conform(history: History, census: Write, content: Ends, later: list[Write], disputed: bool) -> Step:
+def conform(
+    history: History, census: Write, content: Ends, later: list[Write], disputed: bool, places: Iterable[int]
+) -> Step:
+    """The elements at `places` are known to be right here."""
     key, incomplete = history.key, bool(census.command[4])
     owed = {write.order for write in history.owed}
     unknown = [write for write in later if brings_element(write)]
@@ -158,6 +161,10 @@ def conform(history: History, census: Write, content: Ends, later: list[Write], 
     wanted = expected(listed, later, exact)
     if _MIDDLE in listed and _MIDDLE not in wanted:
         wanted, exact = expected(listed, later, False), False
+    middle, shorter = mine.index(_MIDDLE) if _MIDDLE in mine else len(mine), len(content.head) - len(mine)
+    for place in places if len(wanted) == len(mine) else ():
+        if place < middle or (place := place - shorter) > middle:
+            wanted[place] = mine[place]
     have, need = Counter(mine), Counter(wanted)
     extra, missing = _surplus(have, need), _surplus(need, have)
 

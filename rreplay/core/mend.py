@@ -3,11 +3,12 @@
 Every step can itself race with a client. The stream shows that, and the rule runs again.
 """
 
-from rreplay.core import copies, queues
+from rreplay.core import copies, leftovers, queues
 from rreplay.core.adoption import adopt
 from rreplay.core.canonical import Canonical, by_order, canonical, effective
 from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed, without_deadline
 from rreplay.core.history import History, brings_element
+from rreplay.core.lists import WHOLE_LIST
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Floor, Order, Write
 
@@ -44,7 +45,7 @@ def next_step(history: History, moment: Moment) -> Step:
         return _snapshot(history, right, moment)
     if _awaits_notice(right, moment):
         return WAITING
-    history.in_step, history.failures, history.outlived = True, 0, False
+    history.in_step, history.failures, history.outlived, history.left = True, 0, False, {}
     return SETTLED
 
 
@@ -236,6 +237,12 @@ def _mend_cells(
 def _replay(history: History, right: Canonical, moment: Moment) -> Step:
     start, rest, key = right.start, right.rest, history.key
     assert start is not None
+    if queues.is_queue(right) and not (history.lacking or history.displaced):
+        ran = history.in_copy()
+        if leftovers.matter(ran, moment.is_own):
+            if history.content is None or not history.fingerprint:
+                return Step(probe=[b"@content", key, b"%d" % WHOLE_LIST])
+            history.left |= leftovers.of(ran, history.content)
     if start.kind is Kind.NOTICE or (start.kind is Kind.SNAPSHOT and not start.command[2]):
         first = [b"del", key]
     else:
@@ -244,7 +251,8 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
             first = without_deadline(first)
     history.lacking, history.displaced, history.conformed, history.owed = False, False, None, []
     if queues.is_queue(right):
-        rest = queues.replayable(history, rest)
+        again = queues.rerun(history, rest, moment)
+        return Step([first, *again.commands], [start, *again.writes])
     return Step([first, *map(moment.runnable, rest)], [start, *rest])
 
 

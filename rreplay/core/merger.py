@@ -115,7 +115,7 @@ class Merger:
             batch.notes.add(*self._failures.pop())
         if not self._awaits_half:
             moment = Moment(self._shard, self.ledger.now_ms, self.stable, self.window.floor)
-            self.contests.plan(batch, moment, wall_us)
+            self.ledger.conflicts += self.contests.plan(batch, moment, wall_us)
         if not (self._staged or self._is_held(wall_us) or self._take_folded(batch, wall_us)):
             self._stage(wall_us)
         if self.ledger.walks:

@@ -7,13 +7,15 @@ drop what the census covers but lacks, take its order, and answer with their own
 more that is gone.
 """
 
+from collections.abc import Collection
+
 from rreplay import rdb
-from rreplay.core import lists
+from rreplay.core import lists, replacements, streams
 from rreplay.core.adoption import type_of
 from rreplay.core.canonical import Canonical
 from rreplay.core.effects import Cell, Kind
 from rreplay.core.frames import Command, site_of
-from rreplay.core.history import History, brings_element
+from rreplay.core.history import History, brings_element, is_replacement
 from rreplay.core.lanes import Lanes, Strays, trusted
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Write
@@ -28,29 +30,51 @@ def is_queue(right: Canonical) -> bool:
     return bool(ordered) and len(families) <= 1 and families <= {"list", "zset", "stream"}
 
 
-def replayable(history: History, writes: list[Write]) -> list[Write]:
-    """The writes that can be run again. A census makes up for the others."""
-    kept = []
+def rerun(history: History, writes: list[Write], moment: Moment) -> Step:
+    """Runs again what can be, but no element that was taken here. A census makes up for the rest."""
+    commands, kept = list[Command](), []
     for write in writes:
-        if write.kind is Kind.TAKE or write.name == b"@give":
+        if write.order in history.left:
+            commands += filter(None, [history.left.pop(write.order)])
+        elif write.kind is Kind.TAKE or write.name == b"@give":
             history.skip(write)
+            continue
         else:
-            kept.append(write)
-    return kept
+            commands.append(moment.runnable(write))
+        kept.append(write)
+    return Step(commands, kept)
 
 
 def next_step(history: History, right: Canonical, ran: list[Write], moment: Moment) -> Step:
+    if not history.trims:
+        return _step(history, right, ran, moment)
+    top = history.content
+    if history.fingerprint or not isinstance(top, bytes):
+        return Step(probe=[b"@top", history.key])
+    trims, step = streams.late_trims(history, right, top), _step(history, right, ran, moment)
+    return step._replace(commands=[*trims, *step.commands])
+
+
+def _step(history: History, right: Canonical, ran: list[Write], moment: Moment) -> Step:
     census = right.census
-    if wiped := _wiped(history, right, ran):
+    if (wiped := rerun(history, _wiped(history, right, ran), moment)).writes:
         history.astray, history.in_step = True, False
-        return Step([write.command for write in wiped], wiped)
+        return wiped
 
     later = [w for w in right.rest if not is_deadline(w) and not (census and census.covers(w))]
+    places: Collection[int] = ()
+    if _only_replacements_race(history, right, ran):
+        pushes_disputed = bool(census) or _is_disputed(right, _others(later), {})
+        mend, places = replacements.by_index(history, right.rest, pushes_disputed, moment)
+        if mend is not SETTLED:
+            return mend
+        if places:
+            later, history.astray, history.owed = _others(later), False, []
     disputed = _is_disputed(right, later, history.strays)
     if census and census is not history.conformed:
         history.said_astray = False
         if not moment.is_own(census):
-            step = _conform(history, right, census, later, disputed, moment)
+            step = _conform(history, right, census, later, disputed, moment, places)
             # At once, or a busy site's next census could come first every time.
             answers = history.owes_census and not step.probe
             return step._replace(note=_census(history, right)) if answers else step
@@ -66,7 +90,7 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
         history.trim_below(census, moment.floor)
     now_us = moment.now_ms * 1000
     history.waiting_since_us = history.waiting_since_us or now_us
-    takes = _reads_first([w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"])
+    takes = streams.reads_first([w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"])
     leads = (disputed and moment.is_own((takes or later)[-1])) or (history.astray and history.owed)
     patience_us = _PATIENCE_US + moment.unsettled * _PATIENCE_PER_KEY_US
     if not (leads or history.owes_census or now_us - history.waiting_since_us > patience_us):
@@ -74,11 +98,27 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
     return Step(note=_census(history, right))
 
 
-def _reads_first(takes: list[Write]) -> list[Write]:
-    """A producer that caps a stream is not its consumer, and its copy may lack what a group has read."""
-    if all(write.name != b"@group" for write in takes):
-        return takes
-    return [w for w in takes if w.name != b"@xtake" or w.command[2][0].lower() != b"xtrim"]
+def _others(writes: list[Write]) -> list[Write]:
+    return [write for write in writes if not is_replacement(write)]
+
+
+def _only_replacements_race(history: History, right: Canonical, ran: list[Write]) -> bool:
+    """With each other and with pushes. Then an index still says which element was meant."""
+    sets = list(filter(is_replacement, right.rest))
+    if not sets or not (history.astray or right.census or _is_disputed(right, right.rest, {})):
+        return False
+    firsts = {write.origin: write for write in reversed(sets)}.values()
+    if right.start and not all(first.covers(right.start) for first in firsts):
+        return False
+    others = [write for write in _others(right.rest) if not is_deadline(write)]
+    shifts = [write for write in others if write.name not in (b"lpush", b"rpush")]
+    if right.census:
+        return not shifts and not any(w.kind is Kind.CENSUS and w.command[4] for w in history.writes)
+    has_run = {write.order for write in ran}
+    return not shifts or (
+        all(w.order in has_run and all(first.covers(w) for first in firsts) for w in shifts)
+        and not _is_disputed(right, others, history.strays)
+    )
 
 
 def _census(history: History, right: Canonical) -> Command:
@@ -114,9 +154,7 @@ def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:
     present = {write.order for write in (*ran, *history.owed)}
     wiped = [write for write in pushes if write.order not in present]
     credited = history.conformed
-    return replayable(
-        history, [w for w in wiped if w.name != b"@give" or not (credited and credited.covers(w))]
-    )
+    return [w for w in wiped if w.name != b"@give" or not (credited and credited.covers(w))]
 
 
 def _is_disputed(right: Canonical, later: list[Write], strays: Strays) -> bool:
@@ -132,13 +170,19 @@ def _is_disputed(right: Canonical, later: list[Write], strays: Strays) -> bool:
 
 
 def _conform(
-    history: History, right: Canonical, census: Write, later: list[Write], disputed: bool, moment: Moment
+    history: History,
+    right: Canonical,
+    census: Write,
+    later: list[Write],
+    disputed: bool,
+    moment: Moment,
+    places: Collection[int],
 ) -> Step:
     payload, incomplete = census.command[2], bool(census.command[4])
     families = {write.effect.family for write in right.rest} - {""}
     family = type_of(payload) or next(iter(families), "list" if history.owed else "")
     if family == "stream":
-        return _install(history, right, census, later, disputed, moment)
+        return streams.install(history, right, census, later, disputed, moment)
     content, history.content = history.content, None
     if content is None or not history.fingerprint:
         # Deep enough to find the census's ends again, whatever has happened since.
@@ -149,7 +193,9 @@ def _conform(
     history.trim_below(census, moment.floor)
     types = {family, type_of(content)} - {""}
     if types == {"list"}:
-        step = lists.conform(history, census, lists.Ends._make(content or ([], 0, [])), later, disputed)
+        step = lists.conform(
+            history, census, lists.Ends._make(content or ([], 0, [])), later, disputed, places
+        )
     elif types == {"zset"} and isinstance(content, bytes):
         step = _conform_zset(history, census, content, later)
     else:
@@ -160,32 +206,6 @@ def _conform(
     history.owes_census = (history.owes_census or incomplete) and can_help
     history.in_step = not (disputed or history.astray or history.owes_census or history.owed)
     return step
-
-
-def _install(
-    history: History, right: Canonical, census: Write, later: list[Write], disputed: bool, moment: Moment
-) -> Step:
-    """A stream takes the census's ids, unless this site has handed out its own since."""
-    takes = [w for w in right.rest if w.kind is Kind.TAKE and (moment.is_own(w) or w.origin == census.origin)]
-    takes = _reads_first(takes)
-    declines = (takes and moment.is_own(takes[-1])) or (census.command[4] and not history.astray)
-    key, top = history.key, None if history.fingerprint else history.content
-    if top is None and not declines:
-        return Step(probe=[b"@top", key])
-    history.conformed, history.waiting_since_us = census, 0
-    if declines:
-        history.owes_census = True
-        return Step()
-    history.trim_below(census, moment.floor)
-    writes = [w for w in later if w.kind is Kind.PUSH or not disputed]
-    history.astray, history.in_step = len(writes) < len(later), not disputed
-    history.mending = len(history.ran), set()
-    writes = [
-        census._replace(command=[b"@restore", *census.command[1:4]]),
-        *writes,
-        *filter(is_deadline, right.rest),
-    ]
-    return Step([[b"@lift", key, top], *map(moment.runnable, writes), [b"@lower", key]])
 
 
 def _conform_zset(history: History, census: Write, content: bytes, later: list[Write]) -> Step:

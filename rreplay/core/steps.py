@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rreplay.core.frames import Command, Position, site_of
 from rreplay.core.history import defused
-from rreplay.core.writes import Floor, Write
+from rreplay.core.writes import Conflict, Floor, Write
 
 
 class Moment(NamedTuple):
@@ -31,6 +31,7 @@ class Step(NamedTuple):
     note: Command | None = None  # read by the script, and added to this shard's own frame
     probe: Command | None = None  # reads what the next step needs
     waiting: bool = False  # for another site
+    lost: Sequence[Conflict] = ()  # what it undoes
 
 
 SETTLED = Step()

@@ -25,6 +25,7 @@ local MOST_ARGUMENTS = 7000 -- Lua's unpack stops at 8,000
 local OVERDUE = '4503599627370495' -- stands in for a deadline that has passed
 local MOST_DRIFT_MS, IMMINENT_MS = 5000, 1000
 local GUARD_ELEMENTS, CHECK_ELEMENTS, CHECK_BYTES = 128, 1000, 1048576
+local WIPED_ELEMENTS, WIPED_MEMBERS, WIPED_BYTES = 128, 1000, 1048576
 local db, events, notes = 0, {}, {}
 local refused, broken = {}, {} -- by database and key
 local moved, moved_pair
@@ -62,11 +63,14 @@ if #runs == 0 then
   return cmsgpack.pack(events)
 end
 
+local CELL_AT = {hincrby = 3, zincrby = 4}
+
 local function fail(command, err)
   broken[id(command[2])] = true
   local inner = command[1] == '@derive' and command[4] or command[3]
   if type(inner) == 'table' and type(inner[1]) == 'string' then err = inner[1] .. ': ' .. err end
-  note({'@failed', command[2], string.lower(command[1]), err})
+  local name = string.lower(command[1])
+  note({'@failed', command[2], name, err, CELL_AT[name] and command[CELL_AT[name]]})
 end
 
 local function refuse(key)
@@ -216,6 +220,24 @@ special['@check'] = function(c)
   if fingerprint(c[2], CHECK_ELEMENTS) ~= c[3] then tell('mismatch', c[2], call('exists', c[2])) end
 end
 
+-- A client may just have pushed, moved or popped here. What is left of that tells what to put back.
+local room = WIPED_BYTES
+local function tell_wiped(key)
+  local kind = room > 0 and try('type', key).ok
+  local content = kind == 'none' and ''
+  if kind == 'list' or (kind == 'zset' and call('zcard', key) <= WIPED_MEMBERS) then
+    content = content_of(key, WIPED_ELEMENTS)
+  end
+  if not content then return end
+  room = room - #key - (content == '' and 0 or #cmsgpack.pack(content))
+  tell('wiped', key, content)
+end
+
+special['del'] = function(c)
+  tell_wiped(c[2])
+  return try('del', c[2])
+end
+
 special['mset'] = function(c)
   if not failed(try(unpack(c))) then return end
   for i = 2, #c, 2 do
@@ -291,6 +313,7 @@ end
 
 special['@restore'] = function(c)
   if c[5] == '@snap' and refused[id(c[2])] then return end
+  tell_wiped(c[2])
   for _, command in ipairs(c[3]) do
     local result = try(unpack(command))
     if failed(result) then return result end
@@ -429,6 +452,22 @@ local lifted
 special['@lift'] = function(c) lifted = try('xrange', c[2], '(' .. c[3], '+') end
 special['@lower'] = function(c)
   for _, entry in ipairs(lifted) do special['@xadd']({'@xadd', c[2], entry[1], unpack(entry[2])}) end
+end
+
+-- An XTRIM that comes late. It names how many entries its origin had not seen, and how many must stay.
+special['@trim'] = function(c)
+  local key, trim = c[2], c[6]
+  local size, added = call('xlen', key), #call('xrange', key, '(' .. c[3], '+')
+  local most = size - added - c[5]
+  if most <= 0 then return end
+  local below
+  if trim[3] == 'MAXLEN' then
+    below = math.min(most, size - added - c[4] - trim[4])
+  else
+    local id = string.find(trim[4], '-', 1, true) and trim[4] or trim[4] .. '-0'
+    below = id == '0-0' and 0 or #call('xrange', key, '-', '(' .. id, 'count', most)
+  end
+  if below > 0 then return try('xtrim', key, 'MAXLEN', size - below, unpack(trim, 5)) end
 end
 
 special['@notify'] = function(c)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from rreplay.core import resp
-from rreplay.core.effects import names_of
+from rreplay.core.effects import EFFECTS, names_of
 from rreplay.core.frames import Command, Run
 from rreplay.core.packed import Packed, is_resp, worth_keeping_packed
 from rreplay.store.connection import Argument, Connection, RedisError, is_large
@@ -19,7 +19,8 @@ _OPENING_MARK = b"redis.pcall('spublish', ARGV[1], '')"  # in a script, where a 
 
 def suits(runs: list[Run]) -> bool:
     names = {name for _, commands in runs for name in names_of(commands)}
-    if any(name[:1] == b"@" for name in names):
+    # The script tells what a deleted queue held.
+    if b"del" in names or any(name[:1] == b"@" for name in names):
         return False
     sequences = [commands for _, commands in runs]
     if sum(map(len, sequences)) >= _WORTH_COMMANDS or worth_keeping_packed(sequences):
@@ -82,5 +83,7 @@ def _failures(queued: Iterable[Command], replies: list[object]) -> list[tuple[in
         if command[0] == b"select":
             db = command[1]
         elif isinstance(reply, RedisError):
-            notes.append((db, [b"@failed", command[1], command[0].lower(), str(reply).encode()]))
+            name = command[0].lower()
+            cell = EFFECTS[name].cells(command) if name in (b"hincrby", b"zincrby") else ()
+            notes.append((db, [b"@failed", command[1], name, str(reply).encode(), *cell]))
     return notes

@@ -10,8 +10,10 @@ from contextlib import suppress
 
 import pytest
 import redis
+from sites_kit import raw
 
-from tests.random_commands import RandomCommands
+from rreplay.lab import wait_until
+from tests.random_commands import FUNCTIONS, RandomCommands
 
 SEEDS = range(int(os.environ.get("RREPLAY_TEST_SEEDS", "2")))
 COMMANDS = int(os.environ.get("RREPLAY_TEST_COMMANDS", "6000"))
@@ -28,7 +30,7 @@ MORE = """SPOP {K} | SPOP {K} 2 | SETEX {K} 1 {v} | PSETEX {K} {n}0 {v} | EXPIRE
 def test_random_commands_end_equal(lab, seed):
     group = lab.sites("a", "b", "c", settings={"verify_interval": "0s"})
     choose, sites = random.Random(seed), list(group)
-    commands = RandomCommands(choose, more=MORE)
+    commands = RandomCommands(choose, more=f"{MORE} | {FUNCTIONS}")
     clients = {(site, db): site.client(db) for site in sites for db in (0, 1)}
     for _ in range(COMMANDS):
         site, roll = choose.choice(sites), choose.random()
@@ -50,4 +52,11 @@ def test_random_commands_end_equal(lab, seed):
             pipeline.execute()
     group.heal()
     group.wait_equal(timeout=90)
+
+    def libraries(site):
+        with raw(site) as client:
+            listed = client.execute_command("FUNCTION", "LIST", "WITHCODE")
+        return sorted(each[b"library_code"] if isinstance(each, dict) else each[-1] for each in listed)
+
+    wait_until(lambda: all(libraries(site) == libraries(sites[0]) for site in sites), 30, "equal libraries")
     assert sum(site.agent.metric("rreplay_conflicts_total") for site in sites) > 0

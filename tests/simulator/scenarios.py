@@ -134,7 +134,6 @@ def jobs_outlast_repairs_and_purges(world):
     choose = world.random
     mode, zset = choose.choice(["turns", "turns", "repair", "purge"]), choose.random() < 0.25
     consumer, delivered, pushed = choose.choice(world.sites), Counter(), []
-    others = [site for site in world.sites if site is not consumer]
     add = ("ZADD", "jobs", 1) if zset else ("RPUSH", "jobs")
 
     def push(site):
@@ -149,8 +148,7 @@ def jobs_outlast_repairs_and_purges(world):
         nonlocal consumer
         roll = choose.random()
         if roll < 0.3:
-            # Nothing shows which job was popped, if it was pushed there in the instant before a new start.
-            push(site if mode == "turns" else choose.choice(others))
+            push(choose.choice([site, consumer]))
         elif roll < 0.8:
             jobs = consumer.client("ZPOPMIN", "jobs")[:1] if zset else [consumer.client("LPOP", "jobs")]
             delivered.update((consumer, job) for job in jobs if job)
@@ -169,6 +167,97 @@ def jobs_outlast_repairs_and_purges(world):
         assert set(pushed) == {job for _, job in delivered} | set(left), "a job was lost"
     delivered.update((consumer, job) for job in left)
     assert max(delivered.values(), default=1) == 1, f"a job was delivered twice at a site ({mode})"
+
+
+def moved_jobs_outlast_earlier_purges(world):
+    """One site pushes, moves and finishes jobs, while others delete a list or ship their copy of it."""
+    choose = world.random
+    worker, mode = choose.choice(world.sites), choose.choice(["jobs", "running", "repair"])
+    others = [site for site in world.sites if site is not worker]
+    numbers, taken, done, moved = itertools.count(), [], Counter(), Counter()
+    worker.client("RPUSH", "jobs", *(b"%04d" % next(numbers) for _ in range(10)))
+    worker.client("RPUSH", "running", "stale")
+    world.settle()
+
+    def write(site):
+        roll = choose.random()
+        if roll < 0.3:
+            worker.client("RPUSH", "jobs", b"%04d" % next(numbers))
+        elif roll < 0.65:
+            job = worker.client("LMOVE", "jobs", "running", "LEFT", "RIGHT")
+            moved.update([job] if job else [])
+            taken.append(job)
+        elif roll < 0.85:
+            job = worker.client("LPOP", "running")
+            done.update([job] if job else [])
+        elif mode != "repair":
+            choose.choice(others).client("DEL", mode)
+        elif site.idle:
+            site.merger.ledger.snapshot(0, [choose.choice([b"jobs", b"running"])])
+
+    world.run(write)
+    world.contents()
+    waiting, running = (Counter(worker.client("LRANGE", key, 0, -1)) for key in ("jobs", "running"))
+    assert max((moved + waiting).values(), default=1) == 1, f"a job was moved twice ({mode})"
+    assert max((done + running).values(), default=1) == 1, f"a job was finished twice ({mode})"
+    writes = [command[0] for _, command in world.writes() if command[1] == b"running"]
+    purged = max((at for at, name in enumerate(writes) if name in (b"del", b"@gone")), default=0)
+    later = set(list(filter(None, taken))[writes[:purged].count(b"@give") :])
+    assert later <= {*done, *running}, f"a moved job was lost ({mode})"
+
+
+def latest_replacement_wins(world):
+    choose = world.random
+    slots, pushes, unique = 4, choose.choice([[], [], ["RPUSH"]]), choose.random() < 0.5
+    world.sites[0].client("RPUSH", "slots", *[0] * slots)
+    world.settle()
+    numbers, pushed = itertools.count(1), []
+
+    def write(site):
+        if pushes and choose.random() < 0.2:
+            pushed.append(b"pushed %d" % next(numbers))
+            site.client("RPUSH", "slots", pushed[-1])
+        else:
+            index = choose.randrange(0 if pushes else -slots, slots)
+            site.client("LSET", "slots", index, next(numbers) if unique else choose.randrange(2))
+
+    world.run(write)
+    world.contents()
+    expected, found = [b"0"] * slots, world.sites[0].client("LRANGE", "slots", 0, -1)
+    for _, command in world.writes():
+        if command[0] == b"@ltake":
+            expected[int(command[2][2])] = command[2][3]
+    assert len(found) == slots + len(pushed), f"the list has another length {pushes}"
+    assert found[:slots] == expected, f"not the latest elements {pushes}"
+    assert sorted(found[slots:]) == sorted(pushed), "a pushed element was lost"
+
+
+def caps_hold_beside_a_busy_group(world):
+    choose = world.random
+    producer, reader = choose.sample(world.sites, 2)
+    producer.client("XGROUP", "CREATE", "events", "g", 0, "MKSTREAM")
+    world.settle()
+    numbers, by_id = itertools.count(1), choose.random() < 0.3
+
+    def add():
+        n = next(numbers)
+        producer.client("XADD", "events", *(("MINID", max(0, n - 4)) if by_id else ("MAXLEN", 5)), n, "n", n)
+        return n
+
+    def write(_):
+        if choose.random() < 0.5:
+            add()
+        else:
+            reader.client("XREADGROUP", "GROUP", "g", "c", "COUNT", 2, "STREAMS", "events", ">")
+
+    world.run(write)
+    last = add()
+    reader.client("XREADGROUP", "GROUP", "g", "c", "STREAMS", "events", ">")
+    world.settle()
+    world.contents()
+    left = [int(fields[1]) for _, fields in reader.client("XRANGE", "events", "-", "+")]
+    assert left[-5:] == list(range(1, last + 1))[-5:], "an entry within the cap was trimmed"
+    assert len(left) <= 5, "the stream is over its cap"
 
 
 def every_group_gets_every_entry(world):
@@ -284,6 +373,9 @@ SCENARIOS = [
     latest_wins_and_counters_add,
     queues_lose_nothing,
     jobs_outlast_repairs_and_purges,
+    moved_jobs_outlast_earlier_purges,
+    latest_replacement_wins,
+    caps_hold_beside_a_busy_group,
     every_group_gets_every_entry,
     expiry_is_safe,
     busy_windows_end,

@@ -128,7 +128,7 @@ class Site:
         self.origin = f"{name}/0/1"
         self.rings, self.reports = Rings(), {}
         self.rules = KeyRules(flush="all")
-        self.counts = Counter()
+        self.counts, self.conflicts = Counter(), []
         self._events = Counter()
         self._nonce, self._batches, self._db = b"", 0, 0
         self._last_seal = self._rows = None
@@ -206,8 +206,10 @@ class Site:
                 self._receive(blind=self.world.blind and self.world.random.random() < 0.5)
                 merger.enter_local(self._new)
                 merger.finish(batch, reply)
-                self.counts["conflicts"] += len(merger.ledger.conflicts)
-                self._new, self._flight, merger.ledger.conflicts = [], None, []
+                self._new, self._flight = [], None
+        self.counts["conflicts"] += len(merger.ledger.conflicts)
+        self.conflicts += merger.ledger.conflicts
+        merger.ledger.conflicts = []
 
     @property
     def idle(self):

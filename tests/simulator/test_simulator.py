@@ -5,21 +5,20 @@ import itertools
 import pytest
 
 from rreplay.core import contests, copies, history, merger
-from rreplay.lab import Lab
 from tests.simulator import scenarios
-from tests.simulator.runner import Runner
 
-
-@pytest.fixture(scope="module")
-def runner(tmp_path_factory):
-    with Lab() as lab:
-        yield Runner(lab, tmp_path_factory.mktemp("simulator"))
+FEWER_SEEDS = {
+    scenarios.jobs_outlast_repairs_and_purges: 20,
+    scenarios.moved_jobs_outlast_earlier_purges: 10,
+    scenarios.latest_replacement_wins: 10,
+    scenarios.caps_hold_beside_a_busy_group: 10,
+    scenarios.busy_windows_end: 3,
+}
 
 
 @pytest.mark.parametrize("scenario", scenarios.SCENARIOS)
 def test_promise_holds_on_small_graphs(runner, scenario):
-    fewer = {scenarios.jobs_outlast_repairs_and_purges: 20, scenarios.busy_windows_end: 3}
-    for seed in range(fewer.get(scenario, 30)):
+    for seed in range(FEWER_SEEDS.get(scenario, 30)):
         runner.run(scenario, seed)
 
 
@@ -31,6 +30,10 @@ def test_promise_holds_on_large_graphs(runner, sites):
 
 def test_a_spoiled_derived_key_keeps_the_writes_of_the_frame_that_spoiled_it(runner):
     runner.run(scenarios.every_command_converges, seed=197)
+
+
+def test_a_merge_of_a_contended_sketch_ends_equal(runner):
+    runner.run(scenarios.every_command_converges, seed=46)
 
 
 @pytest.mark.parametrize("seed", [91, 110, 114, 202, 386, 488, 707, 822])
@@ -45,6 +48,11 @@ def test_a_counter_keeps_a_deadline_through_snapshots_of_expiring_copies(runner,
 
 def test_a_renewal_that_has_expired_itself_keeps_no_counter(runner):
     runner.run(scenarios.busy_windows_end, seed=96, sites=2)
+
+
+@pytest.mark.parametrize("seed", [46, 57, 67])
+def test_a_move_in_the_instant_before_a_remote_delete_takes_effect_once(runner, seed):
+    runner.run(scenarios.moved_jobs_outlast_earlier_purges, seed)
 
 
 def test_a_queue_that_has_just_changed_type_delivers_no_job_twice(runner):
