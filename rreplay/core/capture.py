@@ -277,6 +277,8 @@ class Capture:
         for db, normal in self._normal_forms(command):
             if normal[0] == table.IN_DATABASE:
                 db, normal = int(normal[1]), normal[2]
+            elif normal[0] == b"@function":
+                db = 0  # a library is the same one whichever database its client had selected
             elif normal[0] in (b"@move", b"@give"):
                 normal[3] = b"%d.%d" % (self._start_offset, self._pairs)
             if not normal[1].startswith(OWN_PREFIX) or self._keeps_keyless(db, normal):

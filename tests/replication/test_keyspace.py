@@ -205,7 +205,7 @@ def test_functions_replicate_and_the_later_version_wins(new_pair):
     assert agreed() == {"one": "1", "two": "2"}
     with partition(group):
         run(b, f'FUNCTION LOAD REPLACE "{library("one", "b")}"; FUNCTION DELETE two')
-        run(a, f'FUNCTION LOAD REPLACE "{library("one", "a")}"')
+        run(a, f'FUNCTION LOAD REPLACE "{library("one", "a")}"', db=1)
     assert agreed() == {"one": "a"}
     payload = b.client().function_dump()
     run(b, "FUNCTION FLUSH")
