@@ -158,7 +158,7 @@ def pack_part(
     )
 
 
-def resp_part(db: int, data: bytes | bytearray, count: int, names: frozenset[bytes]) -> Part:
+def resp_part(db: int, data: memoryview, count: int, names: frozenset[bytes]) -> Part:
     return Part(
         None, count, len(data), _compact(_compress(data), len(data)), True, db, tuple(sorted(names)), True
     )

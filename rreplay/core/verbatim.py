@@ -16,10 +16,12 @@ class Verbatim:
 
     def read(self, data: bytearray, names: frozenset[bytes]) -> None:
         self.names |= names
-        if self._data is not None and len(self._data) + len(data) <= _MOST_BYTES:
+        if self._data is None or len(self._data) + len(data) > _MOST_BYTES:
+            self.spoil()
+        elif self._data:
             self._data += data
         else:
-            self.spoil()
+            self._data = data
 
     def keep(self, count: int) -> None:
         """The next commands are writes in their normal form."""
@@ -36,8 +38,8 @@ class Verbatim:
     def spoil(self) -> None:
         self._data = None
 
-    def of(self, count: int) -> bytearray | None:
+    def of(self, count: int) -> memoryview | None:
         """The bytes of the writes, if there are just that many and none can be to an own key."""
         if self._data is None or count != self._writes or resp.find(self._data, OWN_PREFIX) >= 0:
             return None
-        return self._data[self._before : len(self._data) - self._after]
+        return memoryview(self._data)[self._before : len(self._data) - self._after]

@@ -137,22 +137,23 @@ def test_the_pops_in_the_missed_half_of_a_frame_take_no_other_job(lab):
     assert b"untaken" in replica.admin.lrange("jobs", 0, -1)
 
 
-@pytest.mark.parametrize("writer", ["a", "b"])
-def test_a_promoted_replica_that_never_got_a_seal_gets_every_write(lab, writer):
-    servers = lab.sentinel()
-    master, [replica] = servers.master(), servers.replicas()
+@pytest.mark.parametrize(("kind", "writers"), [("sentinel", "b"), ("cluster", "ab")])
+def test_a_promoted_replica_that_never_got_a_seal_gets_every_write(lab, kind, writers):
+    servers = deployment(lab, kind)
+    master = servers.masters()[0]
+    replica = (servers.replicas(master) if kind == "cluster" else servers.replicas())[0]
     cut_off(replica, master)
     a, b = group = lab.sites("a", "b", redis={"a": servers})
-    for name in {writer, "b"}:
-        group[name].client().incr(f"count:{name}")
-    wait_until(lambda: master.admin.get("count:b") and b.client().get(f"count:{writer}"))
+    for name in writers:
+        group[name].client().incr("{b}count")
+    wait_until(lambda: master.admin.get("{b}count") == b.client().get("{b}count") == b"%d" % len(writers))
     a.agent.signal(signal.SIGSTOP)
-    servers.kill_master()
-    replica.admin.incr("count:b")
+    assert servers.kill_master() is replica
+    replica.admin.incr("{b}count")
     a.agent.signal(signal.SIGCONT)
-    wait_until(lambda: b.client().get("count:b") == b"2")
-    assert len(group.wait_equal()) == len({writer, "b"})
-    assert replica.admin.get("count:b") == b"2"
+    total = b"%d" % (len(writers) + 1)
+    wait_until(lambda: replica.admin.get("{b}count") == b.client().get("{b}count") == total)
+    assert len(group.wait_equal()) == 1
 
 
 @pytest.mark.parametrize("missed", [False, True])
