@@ -28,13 +28,13 @@ def main() -> int:
     systems = [system for system in SYSTEMS if not options.system or system.name in options.system]
     server = subprocess.check_output([server_binary(), "--version"], text=True).partition(" sha=")[0]
     setting = f"{server}, Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores"
-    print(f"{setting}; medians of {options.runs} at scale {options.scale:g}\n")
+    print(f"{setting}; scale {options.scale:g}\n")
     print(_LINE.format("row", "unit", "redis", "rreplay", "ratio", "target", "", *_COSTS, "").rstrip())
     figures: Figures = {}
     failed = False
     for row in rows:
         able = [s for s in systems if s.can_run(row.shape) and (s.name == "rreplay" or not row.agents_only)]
-        figures[row.name], errors = _run(row, able, 1 if row.once else options.runs, options.scale)
+        figures[row.name], errors = _run(row, able, options.runs or row.runs, options.scale)
         print(_describe(row, figures), flush=True)
         for name, error in errors.items():
             print(f"{row.name} FAILED on {name}: {error}", file=sys.stderr)
@@ -46,7 +46,7 @@ def main() -> int:
                 }
                 for name, results in figures.items()
             }
-            document = {"machine": setting, "runs": options.runs, "scale": options.scale, "rows": plain}
+            document = {"machine": setting, "scale": options.scale, "rows": plain}
             options.json.write_text(json.dumps(document, indent=2) + "\n")
     return int(failed)
 
@@ -58,11 +58,11 @@ def _parse_arguments() -> argparse.Namespace:
         "--only", action="extend", nargs="+", choices=names, metavar="ROW", help=" ".join(names)
     )
     parser.add_argument("--system", action="extend", nargs="+", choices=[system.name for system in SYSTEMS])
-    parser.add_argument("--runs", type=int, default=5, help="for each row but the longest (default: 5)")
+    parser.add_argument("--runs", type=int, help="for each row (default: 5 for the headline rows, else 1)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies counts and durations (default: 1)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()
-    if options.runs < 1 or not options.scale >= 0.001:
+    if (options.runs is not None and options.runs < 1) or not options.scale >= 0.001:
         parser.error("--runs must be 1 or more, and --scale 0.001 or more")
     return options
 

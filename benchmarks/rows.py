@@ -1,7 +1,7 @@
 """The table's rows, each with the figure that rreplay must reach."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks import measures as m
@@ -23,7 +23,7 @@ class Row:
     versus: str | None = None
     shape: Shape = Shape()  # noqa: RUF009 (frozen)
     agents_only: bool = False
-    once: bool = False  # too long to repeat
+    runs: int = 1
 
     @property
     def more_is_better(self) -> bool:
@@ -44,7 +44,7 @@ _FILTERED = Shape(settings={"filter": {"exclude": ["set:*"]}}, withheld=b"set:")
 _ROUTED = Shape(3, settings={"routes": [{"keys": "set:*", "sites": ["site0", "site1"]}]}, withheld=b"set:")
 _SMALL_RINGS = Shape(settings={"backlog_size": "64mb"})  # five million writes go round one
 
-ROWS = [
+_HEADLINE = [
     Row("set", _rate(w.strings), target=0.7),
     Row("mixed", _rate(w.mixed), target=0.6),
     Row("mixed-cluster", _rate(w.mixed), target=0.5, shape=Shape(shards=3)),
@@ -57,6 +57,10 @@ ROWS = [
     Row("mixed-80ms", _rate(w.mixed), target=0.9, versus="mixed-proxied", shape=_FAR),
     Row("lag-80ms", m.lag, "ms p99", target=42, absolute=True, shape=_FAR),
     Row("client-latency", m.client_latency, "ms added", target=1, absolute=True),
+]
+
+ROWS = [
+    *(replace(row, runs=5) for row in _HEADLINE),
     Row("expiring", _rate(w.expiring), target=0.3),
     Row("counters", _rate(w.counters), target=0.3),
     Row("hashes", _rate(w.hashes), target=0.3),
@@ -70,8 +74,8 @@ ROWS = [
     Row("values-10b", _rate(w.sized(10, MILLION)), target=0.3),
     Row("values-1mb", _rate(w.sized(1 << 20, 1000), 200), target=0.3),
     Row("unpipelined", m.unpipelined),
-    Row("expiry-storm", m.expiry_storm, once=True),
-    Row("filters", _rate(w.mixed), versus="mixed", shape=_FILTERED, agents_only=True, once=True),
+    Row("expiry-storm", m.expiry_storm),
+    Row("filters", _rate(w.mixed), versus="mixed", shape=_FILTERED, agents_only=True),
     Row("conflicts-10", _rate(w.contended(10)), shape=_BOTH),
     Row("conflicts-100", _rate(w.contended(100)), shape=_BOTH),
     Row("hot-key", partial(m.bystander_lag, conflict=w.hot_key), "ms max", 100, True, shape=_BOTH),
@@ -85,27 +89,20 @@ ROWS = [
     ),
     Row("chain-3-hops", _rate(w.mixed), versus="mixed", shape=Shape(sites=4, chain=True)),
     Row("mesh-3", _rate(w.mixed), versus="mixed", shape=Shape(sites=3)),
-    Row("routes", _rate(w.mixed), versus="mesh-3", shape=_ROUTED, agents_only=True, once=True),
+    Row("routes", _rate(w.mixed), versus="mesh-3", shape=_ROUTED, agents_only=True),
     Row("mesh-5", _rate(w.mixed), versus="mixed", shape=Shape(sites=5)),
     Row("first-sync-1m", _sync(w.distinct_keys, MILLION), target=0.3),
     Row("verify-1m", partial(o.verify, count=MILLION), target=200, absolute=True, agents_only=True),
-    Row("peer-down", o.peer_down, "MB", 150, True, agents_only=True, once=True),
-    Row("drain-10m", o.drain, versus="mixed", agents_only=True, once=True),
-    Row(
-        "restart-full",
-        partial(o.restart, peer_away=False),
-        "s",
-        shape=_SMALL_RINGS,
-        agents_only=True,
-        once=True,
-    ),
-    Row("restart-behind", partial(o.restart, peer_away=True), "s", agents_only=True, once=True),
-    Row("repair", o.repair, agents_only=True, once=True),
-    Row("commands", o.commands, "s max", shape=_BOTH, agents_only=True, once=True),
+    Row("peer-down", o.peer_down, "MB", 150, True, agents_only=True),
+    Row("drain-10m", o.drain, versus="mixed", agents_only=True),
+    Row("restart-full", partial(o.restart, peer_away=False), "s", shape=_SMALL_RINGS, agents_only=True),
+    Row("restart-behind", partial(o.restart, peer_away=True), "s", agents_only=True),
+    Row("repair", o.repair, agents_only=True),
+    Row("commands", o.commands, "s max", shape=_BOTH, agents_only=True),
     *(
-        Row(name, m.idle, "% core", 1, True, shape=Shape(shards=n, proxied=True), agents_only=True, once=True)
+        Row(name, m.idle, "% core", 1, True, shape=Shape(shards=n, proxied=True), agents_only=True)
         for name, n in (("idle", 1), ("idle-3-shards", 3), ("idle-30-shards", 30))
     ),
-    Row("first-sync-10m", _sync(w.distinct_keys, 10 * MILLION), target=0.3, once=True),
-    Row("verify-10m", partial(o.verify, count=10 * MILLION), "k/s", 200, True, agents_only=True, once=True),
+    Row("first-sync-10m", _sync(w.distinct_keys, 10 * MILLION), target=0.3),
+    Row("verify-10m", partial(o.verify, count=10 * MILLION), "k/s", 200, True, agents_only=True),
 ]

@@ -27,7 +27,7 @@ _FIRST_VERSION_WITH_CHECKSUM = 5
 class RdbReader:
     """Give `feed` the bytes from the magic word on, and take the events that it returns each time.
 
-    After `End`, `finished` is true and `trailing` has the bytes that followed the file.
+    After `End`, `finished` is true, and any further bytes are ignored.
     """
 
     def __init__(self) -> None:
@@ -57,12 +57,6 @@ class RdbReader:
         """The input has ended and its events were taken. Raises unless the file was complete."""
         if not self.finished:
             raise self._error or damaged("the file is cut short").about(self._key, self._type_name)
-
-    @property
-    def trailing(self) -> bytes:
-        if not self.finished:
-            return b""
-        return b"".join([self._cursor.data[self._cursor.position :], *self._arrived])
 
     def _events(self) -> Iterator[Event]:
         if self._error:

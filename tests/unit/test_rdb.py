@@ -412,7 +412,7 @@ def test_databases_functions_aux_fields_and_trailing_bytes(lab, policy):
     events = list(reader.feed(data + b"*1\r\n"))
     assert rdb.Aux(b"redis-bits", b"64") in events
     assert rdb.Function(code) in events
-    assert (events[-1], reader.trailing) == (rdb.End(checked=True), b"*1\r\n")
+    assert (events[-1], reader.finished) == (rdb.End(checked=True), True)
     assert outcome(data)[0] == outcome(data, 1)[0] == [(0, b"zero", b"0", None), (3, b"three", b"3", FAR_MS)]
 
 
