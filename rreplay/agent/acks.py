@@ -14,8 +14,8 @@ async def acknowledge(tail: Tail, limit: Callable[[bool], int]) -> None:
     """Never past `limit` and what every online real replica holds. `limit` is told whether a client waits."""
     capture, delay_s, wanted, offset = tail.capture, _INTERVAL_S, 0, 0
     while True:
-        if capture.ack_requested:
-            capture.ack_requested, wanted, delay_s = False, capture.offset, _FIRST_RETRY_S
+        if capture.chunker.ack_requested:
+            capture.chunker.ack_requested, wanted, delay_s = False, capture.offset, _FIRST_RETRY_S
         tail.ack_due.clear()
         allowed = limit(offset < wanted)
         info = await tail.shard.connection.info("replication")

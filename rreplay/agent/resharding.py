@@ -71,7 +71,7 @@ class Resharding:
 
     async def _without_migrations(self, tail: Tail, stretch: Stretch, verdicts: bytes) -> bytes:
         settled, capture = (await self._layout()).settled, tail.capture
-        quiet = capture.imports is not None and not capture.imports.has_arrivals
+        quiet = capture.chunker.imports is not None and not capture.chunker.imports.has_arrivals
         if quiet and not stretch.foreign and not without(stretch.seal.slots, settled):
             return verdicts
         await tail.catch_up()

@@ -179,7 +179,7 @@ async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Po
 async def _measure(context: Context, shard: Shard, frame: Frame, end: int) -> Half | None:
     start = Checkpoint(frame.replication_id, frame.start_offset, frame.start_db, frame.origin, 0, 0)
     capture = await _read_again(context, shard, start, end)
-    return half_of(frame, capture.unsealed()) if capture else None
+    return half_of(frame, capture.chunker.unsealed()) if capture else None
 
 
 async def _read_again(context: Context, shard: Shard, start: Checkpoint, end: int) -> Capture | None:
@@ -206,7 +206,7 @@ async def seal_that_arrived(context: Context, shard: Shard, remembered: Seal, en
     """For a promoted master with no own key. The seal that this agent remembers may never have reached it,
     so only one in the stream that it followed tells which remote writes it has."""
     capture = await _read_again(context, shard, remembered.checkpoint, end)
-    return capture.last_seal if capture and not capture.emptied else None
+    return capture.last_seal if capture and not capture.chunker.emptied else None
 
 
 async def begin_at_promotion(context: Context, shard: Shard, name: str, seal: Seal, end: int) -> Start:

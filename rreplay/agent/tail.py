@@ -48,7 +48,7 @@ class Tail:
         self._context, self.replica, self._wake = context, start.replica, wake
         self._sealed: list[Frame] = []
         self._spool = Spool(context.config.data_dir)
-        capture.hold = self._spool.hold
+        capture.chunker.hold = self._spool.hold
         self._deadlines = Deadlines(context.backlog, shard.dialect.vendor == "valkey")
         self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
         self._unreviewed: tuple[Stretch, bytes] | None = None  # for when a review is cut short
@@ -73,7 +73,7 @@ class Tail:
         return (
             capture.has_unsealed_writes
             or bool(capture.stretches)
-            or capture.own_key_lost
+            or capture.chunker.own_key_lost
             or self._seal_requested
         )
 
@@ -120,7 +120,7 @@ class Tail:
         is_flooded = self._is_flooded()
         if len(data) >= _FULL_READ_BYTES:
             self.replica.rest(0)  # or the loop would read on for as long as there is more
-        elif is_flooded and not self.capture.ack_requested:
+        elif is_flooded and not self.capture.chunker.ack_requested:
             self.replica.rest(_REST_S)
         self._advanced()
 
@@ -136,7 +136,7 @@ class Tail:
         for reader in self._readers:
             if not reader.done():
                 reader.set_result(None)
-        if self.capture.ack_requested:
+        if self.capture.chunker.ack_requested:
             self.ack_due.set()
         if self.needs_seal or self.replica.error:
             self._wake()
@@ -145,7 +145,7 @@ class Tail:
         if self.capture.stretches:
             self._sealed += self.capture.derive()
             # A restart goes on after the last frame, and no seal tells of the flush until these are read.
-            hides_flush = self.capture.emptied and len(self._unread) > 1 and not self.orphaned
+            hides_flush = self.capture.chunker.emptied and len(self._unread) > 1 and not self.orphaned
             if self.may_ship() and not hides_flush:
                 self.capture.release(self._store)
 
@@ -208,8 +208,8 @@ class Tail:
         """Makes frames of what was received from a master that has been replaced or has no slot left."""
         capture, self.orphaned, self.may_ship = self.capture, True, may_ship
         if self.replica.error:
-            capture.drop_open_transaction()
-        if (last := capture.last_seal) and capture.has_unsealed_writes and not capture.in_transaction:
+            capture.chunker.drop_open_transaction()
+        if (last := capture.last_seal) and capture.has_unsealed_writes and not capture.chunker.in_transaction:
             nonce, now = secrets.token_bytes(seals.NONCE_BYTES), self._context.clock.now(wall_us())
             seal = replace(last, nonce=nonce, timestamp=now, seen=last.applied, advanced={}, verdicts={})
             capture.seal_alone(seal, wall_us() // 1000)
@@ -239,7 +239,7 @@ class Tail:
         with suppress(RedisError):  # the next seal meets it again
             while len(self._unread) < _MOST_UNREAD and not await self._reads_seals_soon():
                 await self.judge_stretches()
-                if self.capture.emptied:
+                if self.capture.chunker.emptied:
                     break  # the next seal must say so
                 await self._send(Batch(), slots, seen, floor)
         await self._read_seals()

@@ -152,8 +152,8 @@ class Term:
 
     def _note_flush(self) -> None:
         capture, facts = self.tail.capture, self.tail.facts
-        if capture.emptied:
-            capture.emptied, self.frozen = False, True
+        if capture.chunker.emptied:
+            capture.chunker.emptied, self.frozen = False, True
             self.flushes += 1
             self.phase = EMPTIED  # at once, or it could serve as a donor
             if facts.get(RECOVERY) not in (NEW, JOIN):

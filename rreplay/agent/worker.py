@@ -242,8 +242,10 @@ class Worker:
             if end is not None and ours:
                 with suppress(OSError):
                     async with asyncio.timeout(_FAREWELL_S):
-                        await former.read_until(lambda: capture.offset >= end and not capture.in_transaction)
-                if capture.in_transaction:
+                        await former.read_until(
+                            lambda: capture.offset >= end and not capture.chunker.in_transaction
+                        )
+                if capture.chunker.in_transaction:
                     former.close()
                 if capture.offset >= end:
                     await former.seal_alone(lambda: self._rivals.awake_since() <= since)

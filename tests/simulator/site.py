@@ -196,7 +196,7 @@ class Site:
                 batch = merger.plan(self.now_us)
                 self._feed()
                 capture = self.capture
-                if batch or capture.has_unsealed_writes or capture.stretches or capture.own_key_lost:
+                if batch or capture.has_unsealed_writes or capture.stretches or capture.chunker.own_key_lost:
                     self._flight = batch, self._seal(batch, merger.applied)
             case batch, Seal() as seal:
                 self._flight = batch, self._run(batch, seal)

@@ -71,13 +71,13 @@ def test_a_second_try_at_a_verdict_waits_for_no_events_that_the_first_took():
 
 
 def test_nothing_that_would_hide_a_flush_from_a_restart_is_stored_while_seals_are_unread():
-    capture = Mock(stretches=deque([SimpleNamespace(verdicts=b"")]), derive=list, emptied=False)
+    capture = Mock(stretches=deque([SimpleNamespace(verdicts=b"")]), derive=list, chunker=Mock(emptied=False))
     shard = Mock(run=AsyncMock())
     tail = Tail(Mock(), shard, Mock(), capture, Mock(), Mock(), None)
 
     async def is_behind_and_meets_a_flush():
         capture.release.reset_mock()
-        capture.emptied = shard.run.await_count >= 2
+        capture.chunker.emptied = shard.run.await_count >= 2
         return False
 
     tail._reads_seals_soon, tail._read_seals = is_behind_and_meets_a_flush, AsyncMock()
