@@ -212,6 +212,11 @@ def _survivors(writes: list[Write], ended: list[Write]) -> list[Write]:
     alive = [w for w in writes if not any(end.covers(w) for end in ended)]
     deadlines = (w for w in reversed(writes) if deadline_of(w.command) is not None)
     last = next((w for w in deadlines if not is_doom(w.command) or any(e.covers(w) for e in ended)), None)
+    if last and last is writes[-1] and last.kind is Kind.OVERWRITE:
+        # Its time was up, seen or not. Its own site's notice may have been lost with a master.
+        due = deadline_of(last.command) or 0
+        if any(end.name == b"@expired" and due < int(end.command[2]) for end in ended):
+            return []
     if last is None or not any(end.covers(last) and end.name == b"@expired" for end in ended):
         return alive
     # A site that had not heard of the deadline will send no notice for what it wrote before it.

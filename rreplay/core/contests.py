@@ -11,6 +11,7 @@ from rreplay.core.effects import Kind, deadline_of
 from rreplay.core.frames import Command, Position
 from rreplay.core.history import Content, History
 from rreplay.core.mend import LONG_HISTORY, next_step
+from rreplay.core.revival import revive
 from rreplay.core.steps import SETTLED, Moment, Step
 from rreplay.core.window import Window
 from rreplay.core.writes import Conflict, Floor, Key, Write
@@ -43,6 +44,10 @@ def _has_conformed(history: History, before: Write | None) -> bool:
     return all(write.command[0] != b"@want" for write in history.writes)
 
 
+def _is_asked_for(history: History, moment: Moment) -> bool:
+    return any(write.command[0] == b"@want" and not moment.is_own(write) for write in history.writes)
+
+
 def _drifts(history: History, replayed: Sequence[Write]) -> list[Command]:
     """A migration may have moved a deadline that is about to be set again."""
     setters = [write.order for write in replayed if deadline_of(write.command) is not None]
@@ -61,6 +66,7 @@ class Contests:
         self._resting: dict[Key, History] = {}
         self._queue: list[tuple[int, int, History]] = []
         self._probed: list[History] = []  # they come next, while what was read is fresh
+        self._forsaken: list[History] = []  # no site has answered the request for them
         self._unchecked: dict[Key, Write] = {}
         self._waiting: set[Key] = set()  # on frames from other sites, so they must not hold frames up
         self._tiebreak = itertools.count()
@@ -173,6 +179,9 @@ class Contests:
             work += len(history.writes) + _WORK_PER_KEY
             if work > _WORK_PER_BATCH:
                 break
+        if self._forsaken:
+            revive(self._window, self._forsaken)
+            self._forsaken = []
         floor = self._window.floor
         for key in list(itertools.islice(self._resting, _WORK_PER_BATCH // 4)):
             history = self._resting[key]
@@ -224,9 +233,12 @@ class Contests:
         backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << min(history.failures, 10)) if history.failures else 0
         history.rested_us = now_us + max(rest_us, backoff_us)
         answered = step.note and step.note[0] in (b"@census", b"@snap")
-        if step is SETTLED or step.waiting or answered or _has_conformed(history, conformed):
+        # A wait for a snapshot may be one for stability. Any other ends by itself, in a census.
+        stalls = step.waiting and not history.waiting_since_us
+        owes = step.waiting and not stalls and _is_asked_for(history, moment)
+        if step is SETTLED or (step.waiting and not owes) or answered or _has_conformed(history, conformed):
             self.unanswered.pop((db, key), None)
-        if step.waiting and not history.waiting_since_us:  # for a snapshot, which may wait for stability
+        if stalls:
             self.strays.pop((db, key), None)
         if step is SETTLED:
             del self.unsettled[db, key]
@@ -260,6 +272,8 @@ class Contests:
             history.ran += step.writes  # nothing was left of them
         if step.note:
             batch.notes.add(db, step.note)
+            if step.note[2:] == [b"if present"]:
+                self._forsaken.append(history)
             self.counts[step.note[0][1:].decode()] += 1
         if step.probe:
             batch.probes.add(db, step.probe)

@@ -336,6 +336,8 @@ class Ledger:
                 if ran:
                     self._record_own(history, write, doubtful)
                     continue
+                if write.kind is Kind.CENSUS and site_of(write.origin) == self.selector.opener.site:
+                    history.astray = True  # it is of a master that this one has replaced
                 if write.kind is Kind.CENSUS or command[0] in (b"@want", b"@expired"):
                     self.contests.unanswered.setdefault((db, key), dict(self.applied))
                 if not doubtful:

@@ -252,8 +252,17 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
     history.lacking, history.displaced, history.conformed, history.owed = False, False, None, []
     if queues.is_queue(right):
         again = queues.rerun(history, rest, moment)
+        # No site conforms to its own census, yet this copy is no longer what that one showed.
+        history.astray |= bool(right.census and moment.is_own(right.census))
         return Step([first, *again.commands], [start, *again.writes])
     return Step([first, *map(moment.runnable, rest)], [start, *rest])
+
+
+def _may_be_answered(history: History, moment: Moment) -> bool:
+    """A site with a queue to settle lets a request become stable, and answers only once its census is."""
+    wants = [w for w in history.writes if w.name == b"@want" and moment.is_own(w)]
+    censuses = (w for w in history.writes if w.kind is Kind.CENSUS and not moment.is_own(w))
+    return len(wants) < 2 or not all(map(wants[-2].covers, censuses))
 
 
 def _ask(history: History, right: Canonical, moment: Moment) -> Step:
@@ -273,7 +282,7 @@ def _ask(history: History, right: Canonical, moment: Moment) -> Step:
     if not last.within(moment.stable):
         return WAITING
     others_ask = any(w.name == b"@want" and not moment.is_own(w) for w in history.writes)
-    if history.failures and not others_ask:
+    if not others_ask and (history.failures or _may_be_answered(history, moment)):
         return Step(note=[b"@want", history.key])
     # A site that has no copy either goes last, so that it cannot outvote one that has.
     if not history.gave_up_ms:

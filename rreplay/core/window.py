@@ -87,6 +87,9 @@ class Window:
     def frame(self, origin: Origin, seq: int) -> Frame | None:
         return self.unreleased.get((origin, seq)) or self._frames.get(origin, seq)
 
+    def select(self, frame: Frame) -> Selection:
+        return self._selector.select(frame)
+
     def enter(self, frame: Frame) -> None:
         self.head[frame.origin], self.seen_by[frame.origin] = frame.seq, frame.seen
         slots = _slots_touched(frame)
@@ -184,12 +187,7 @@ class Window:
 
     def advance(self, stable: Position) -> bool:
         """Forget the oldest frames, as far as no unstable frame is concurrent with them."""
-        needed = {origin: min(head, stable.get(origin, 0)) for origin, head in self.head.items()}
-        for origin, seq in list(needed.items()):
-            if seq < self.head[origin] and (frame := self._oldest_after(origin, seq)):
-                for other in needed.keys() - {origin}:
-                    if self.reaches(other, site_of(origin)):
-                        needed[other] = min(needed[other], frame.seen.get(other, 0))
+        needed = self._needed(stable)
         for origin, seq in needed.items():
             seq = max(seq, self.floor.position.get(origin, 0))
             if seq < self.head[origin] and seq + 1 < self._frames.first(origin):
@@ -204,10 +202,20 @@ class Window:
             recent.forget(floor.position.get(origin, 0))
         return True
 
+    def _needed(self, stable: Position) -> Position:
+        """What every frame after this position has seen of it."""
+        needed = {origin: min(head, stable.get(origin, 0)) for origin, head in self.head.items()}
+        for origin, seq in list(needed.items()):
+            if seq < self.head[origin] and (frame := self._oldest_after(origin, seq)):
+                for other in needed.keys() - {origin}:
+                    if self.reaches(other, site_of(origin)):
+                        needed[other] = min(needed[other], frame.seen.get(other, 0))
+        return needed
+
     def reopen(self, frame: Frame) -> None:
         """A site whose Redis went back in time writes without having seen frames that were stable."""
         if missed := self.missed_by(frame):
-            self.floor = self._floor_below(self.floor.position | missed, {})
+            self.floor = self._floor_below(self._needed(self.floor.position | missed), {})
             self._rows.clear()
             self._in_rows, self._recent = {}, {}
 
