@@ -19,7 +19,8 @@ from rreplay.agent.context import Context, wall_us
 from rreplay.agent.copying import Copy, touched
 from rreplay.agent.diagnosis import GAP, JOIN, NEW, REFILL, RESUME
 from rreplay.agent.images import POLL_S, Images
-from rreplay.agent.list_merge import ListMerge, Refill
+from rreplay.agent.list_merge import ListMerge
+from rreplay.agent.refill import Refill
 from rreplay.agent.source import Progress, Source
 from rreplay.agent.term import Term
 from rreplay.backlog.index import KeyIndex
@@ -27,7 +28,7 @@ from rreplay.backlog.tables import KeyTable
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY
 from rreplay.core.frames import Position, shard_of, site_of
-from rreplay.core.holdings import furthest
+from rreplay.core.holdings import furthest, nearest
 from rreplay.core.writes import Key
 from rreplay.link.calls import CallError
 from rreplay.repair import standing
@@ -103,10 +104,11 @@ class Attempt:
                 await self._find_changes(copy, found)
         else:
             progress.step = "copying"
-            self._refill.copying_begins(term)
-            copied_before = json.loads(term.tail.facts.get(diagnosis.COPIED_FROM, "{}"))
+            lists_from = await self._note_copying(copies)
+            noted = json.loads(term.tail.facts.get(diagnosis.COPIED_FROM, "{}"))
+            copied_before = {donor: self._context.backlog.renamed(at) for donor, at in noted.items()}
             for copy in copies:
-                await self._prepare(copy, intact)
+                await self._prepare(copy, intact, lists_from)
                 await self._hear_writes_since_first_attempt(copy, copied_before)
                 await copy.run(self._now_ms)
                 if self.kind in (REFILL, NEW) and copy.has_strays():
@@ -170,6 +172,8 @@ class Attempt:
             source = await Source.open(context.mesh, report, scope, after=after, copies=True, **request)
             self.stack.push_async_callback(source.close)
             sources.append(source)
+            header = source.header
+            header.position, header.reach = map(context.backlog.renamed, (header.position, header.reach))
         reached = _furthest(sources)
         if self.kind == GAP and all(reached.get(o, 0) < seq for o, seq in wanted.items()):
             raise CallError("no reachable site has applied the frames that are missing here")
@@ -231,7 +235,26 @@ class Attempt:
             table.add(scope.rows(rows))
             await self._pace.rest()
 
-    async def _prepare(self, copy: Copy, intact: bool) -> None:
+    async def _note_copying(self, copies: list[Copy]) -> Position | None:
+        """Returns how far the lists go that earlier attempts copied, if that is known."""
+        refill, origin = self._refill, self._term.tail.origin
+        before = self._start if refill.jumped else refill.copied_from
+        before = before and self._context.backlog.renamed(before)
+        if before is None:
+            refill.copied_from = nearest([copy.source.header.position for copy in copies])
+            if refill.began_empty.get(origin, 0) is None:
+                refill.began_empty[origin] = self._term.merger.applied.get(origin, 0)
+            self._store_refill()
+        if before is None or not refill.accounted:
+            return None
+        await self._await_frames(_furthest([copy.source for copy in copies]))
+        return before
+
+    def _store_refill(self) -> None:
+        if self._term.flushes == self._flushes:
+            self._refill.store(self._term.tail.facts)
+
+    async def _prepare(self, copy: Copy, intact: bool, lists_from: Position | None) -> None:
         source, kind, start, origin = copy.source, self.kind, self._start, self._term.tail.origin
         position, heard = source.header.position, self._hears_us(source.report.site)
         # What a donor never gets is no reason to doubt its copy.
@@ -247,9 +270,12 @@ class Attempt:
         known = True
         if kind in (GAP, RESUME) or (kind == JOIN and any(site_of(o) != site_of(origin) for o in start)):
             known = await source.written_since(start, copy.theirs)
-        if self._merges_lists and heard and (since := self._refill.since) <= position.get(origin, 0):
-            copy.lists = ListMerge(self._term, source, since, self._refill.taken(self._context.backlog))
+        if self._merges_lists and heard and self._refill.since <= position.get(origin, 0):
+            taken = self._refill.taken(self._context.backlog)
+            copy.lists = ListMerge(self._term, source, self._refill, taken, lists_from)
         else:
+            self._refill.accounted = False
+            self._store_refill()
             self.to_fetch.add([(db, key, 0, 0) for db, key in source.header.disputed])
         backlog = self._context.backlog
         lost = any(
@@ -296,6 +322,7 @@ class Attempt:
         final = {
             o: max(self._start.get(o, 0), reached.get(o, 0)) for o in {*self._start, *reached} - {origin}
         }
+        pushes = Batch()
         for copy in copies:
             header, scope = copy.source.header, copy.source.scope
             context.clock.observe(header.timestamp_us, wall_us())
@@ -304,11 +331,17 @@ class Attempt:
             after = {o: max(header.position.get(o, 0), had.get(o, 0)) for o in final}
             until = {o: seq for o, seq in final.items() if seq > after[o] and not _is_sibling(o, copy.source)}
             await self._await_frames(until)
-            await self._fill(self.to_fetch, scope, after, until)
+            lists = copy.lists.catch_up(after, until, pushes) if copy.lists else set()
+            for rows in self._index.between(after, until):
+                self.to_fetch.add([row for row in scope.rows(rows) if row[:2] not in lists])
+                await self._pace.rest()
+        await self._term.submit(lambda: pushes)
 
         def hear() -> None:
             for copy in copies:
                 copy.hear_own_writes()
+            self._refill.jumped = True
+            self._store_refill()
 
         await self._jump(final, hear)
         for copy in copies:
@@ -318,6 +351,8 @@ class Attempt:
         """The merge rule never saw these beside the donor's writes, so one site's copy settles them."""
         heard = self._hears_us(copy.source.report.site)
         settled: set[Key] = set()
+        if heard and self.kind == REFILL:  # or this site would answer a request for one with a delete
+            self.to_fetch.add(copy.source.scope.rows([(db, key, 0, 0) for db, key in copy.awaited]))
         if copy.lists:
             settled, wrong = await copy.lists.finish(copy.mine, [copy.raced, self.to_fetch])
             self.to_fetch.add([(db, key, 0, 0) for db, key in wrong])

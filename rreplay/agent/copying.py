@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from operator import itemgetter
@@ -18,7 +18,7 @@ from rreplay.backlog.index import EVERY_DATABASE, RENEWED, touches
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY
-from rreplay.core.frames import Command
+from rreplay.core.frames import Command, Frame
 from rreplay.repair import install
 from rreplay.repair.image import fingerprint, fingerprints
 from rreplay.repair.large import LargeKeys
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 class _InFlight(NamedTuple):
     done: asyncio.Future[None]
-    landed: Callable[[], None]
+    landed: Callable[[], Awaitable[None]]
 
 
 def touched(table: KeyTable, db: int, keys: list[bytes]) -> Callable[[bytes], Touch]:
@@ -68,6 +68,7 @@ class Copy:
         self.mine, self.theirs = table(), table()
         self.to_ship, self.raced, self.missing = table(), table(), table()
         self.renewed = table()  # to ship unless they have expired here, since the donor moved their deadline
+        self.awaited = set(source.header.unsettled)  # the donor may lack these only until it has mended them
         self.libraries: set[bytes] = set()
         self.large = large
         self.lists: ListMerge | None = None
@@ -112,10 +113,13 @@ class Copy:
         self.own_seq = max(self.own_seq, self._term.merger.applied.get(self._term.tail.origin, 0))
         return self.own_seq
 
-    def _own_writes(self, after_seq: int) -> list[Row]:
+    def _own_frames(self, after_seq: int, last: int | None = None) -> list[Frame]:
         merger, origin = self._term.merger, self._term.tail.origin
-        seqs = range(after_seq + 1, merger.applied.get(origin, 0) + 1)
-        frames = filter(None, (merger.window.frame(origin, seq) for seq in seqs))
+        seqs = range(after_seq + 1, (merger.applied.get(origin, 0) if last is None else last) + 1)
+        return list(filter(None, (merger.window.frame(origin, seq) for seq in seqs)))
+
+    def _own_writes(self, after_seq: int, last: int | None = None) -> list[Row]:
+        frames = self._own_frames(after_seq, last)
         return [row for frame in frames for row in self.source.scope.rows(touches(frame))]
 
     async def _settle(
@@ -186,8 +190,8 @@ class Copy:
         `build` is told which keys to leave alone, because a client has overwritten them since.
         """
 
-        def written() -> list[bytes]:
-            return [key for other, key, _, _ in self._own_writes(since) if other == db and key in keys]
+        def written(last: int | None = None) -> list[bytes]:
+            return [key for other, key, _, _ in self._own_writes(since, last) if other == db and key in keys]
 
         def current() -> Batch:
             self.hear_own_writes()
@@ -197,24 +201,36 @@ class Copy:
             batch.on_sent = sent.set
             return batch
 
-        def landed() -> None:
-            self.raced.add([(db, key, 0, 0) for key in written()])
+        def note_end(_: object) -> None:
+            ran_after.append(self._term.merger.applied.get(self._term.tail.origin, 0))
+            sent.set()
+
+        async def landed() -> None:
+            raced = set(written())
+            if self.lists and raced:
+                last = ran_after[0] if ran_after else None
+                overrun = set(written(last))
+                frames = self._own_frames(since, last)
+                raced = overrun - await self.lists.put_back(db, overrun, frames)
+            self.raced.add([(db, key, 0, 0) for key in raced])
             self._progress.keys_copied += len(keys)
 
         if keys:
-            ready, sent = build(set()), asyncio.Event()
+            ready, sent, ran_after = build(set()), asyncio.Event(), list[int]()
             await self._land()
             self._in_flight = _InFlight(self._term.enqueue(current), landed)
-            self._in_flight.done.add_done_callback(lambda _: sent.set())
+            self._in_flight.done.add_done_callback(note_end)
             await sent.wait()
 
     async def _land(self) -> None:
         if in_flight := self._in_flight:
             self._in_flight = None
             await in_flight.done
-            in_flight.landed()
+            await in_flight.landed()
 
     async def _copy_keys(self, keys: rdb.Keys) -> None:
+        if self.awaited:
+            self.awaited.difference_update((keys.db, row[0]) for row in (*keys.strings, *keys.bodies))
         keys = install.without(keys, await self._merge_lists(keys.db, keys.bodies, keys.rdb_version))
         since, shard = self.hear_own_writes(), self._term.tail.shard
         taken = names = {*map(_key, keys.strings), *map(_key, keys.bodies)}
@@ -247,6 +263,7 @@ class Copy:
         shard, db, key = self._term.tail.shard, piece.db, piece.key
         staging = install.staging_key(key, shard.is_cluster)
         if piece.first:
+            self.awaited.discard((db, key))
             self._digest, self._pieces = rdb.Digest(piece.type_name), []
         if self._digest is None:
             return

@@ -183,7 +183,7 @@ class Images:
         term = self._terms[shard] if request.get("unjoined") and shard in self._terms else self.term(shard)
         with suppress(TimeoutError):  # the reader sees from the position what is missing
             async with asyncio.timeout(_CATCH_UP_S):
-                while not covers(term.merger.applied, request["after"]):
+                while not covers(term.merger.applied, self._context.backlog.retired.fold(request["after"])):
                     await asyncio.sleep(POLL_S)
         held = Held(Image(self._context.config.data_dir), reader)
         if "now_ms" in request:  # it will read all of its scope
@@ -311,7 +311,8 @@ class Images:
 
     async def _between(self, site: str, request: Any) -> AsyncGenerator[Any, None]:
         """Pages of rows, and last whether they were all."""
-        after, until, scope, pace = request["after"], request["until"], scope_of(request), Pace()
+        after, until = map(self._context.backlog.retired.fold, (request["after"], request["until"]))
+        scope, pace = scope_of(request), Pace()
         known, swept = self._index.knows(after, until), False
         with self.reading(request) as held:
             if held.written is not None:

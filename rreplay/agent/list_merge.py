@@ -1,81 +1,40 @@
 """Joins a donor's lists to those that clients use during a refill. `repair/own_lists.py` has the rule."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from itertools import takewhile
 
 from rreplay import rdb
+from rreplay.agent.refill import Refill
 from rreplay.agent.source import Source
 from rreplay.agent.term import Term
-from rreplay.backlog import Backlog
 from rreplay.backlog.index import BARS_MERGE
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.batch import Batch
-from rreplay.core.frames import Origin
+from rreplay.core.frames import Frame, Position, Run
 from rreplay.core.lists import MARGIN
 from rreplay.core.writes import Key
 from rreplay.repair.losers import read_values
-from rreplay.repair.own_lists import OwnLists, Taken, taken_in
+from rreplay.repair.own_lists import OwnLists, Taken, left_by, pushes_in
 
 _CENSUS_DEPTH = 16 * MARGIN
 _CENSUSES_PER_BATCH = 20
+_MOST_LATE_LISTS = 200
+_READS = 5  # of a list that clients keep changing
 
 Entry = tuple[bytes, bytes, int | None]
 """A key, the donor's body or nothing, and its deadline."""
 
-
-class Refill:
-    """What an agent remembers of one shard's refill. It outlasts a Redis that is lost again meanwhile."""
-
-    def __init__(self) -> None:
-        self.since = 0  # Redis has lost none of the writes after this frame of the present origin
-        self._origin: Origin = ""
-        self._flushes = 0
-        self._began_empty: dict[Origin, int | None] = {}  # with the last frame before any key was copied
-
-    def begin(self, term: Term) -> None:
-        tail = term.tail
-        fresh = tail.origin != self._origin and tail.start.history != "unbroken" and not tail.start.has_data
-        self._origin, self._flushes = tail.origin, 0
-        self.since = 0 if fresh else term.merger.applied.get(tail.origin, 0)
-        if fresh:
-            self._began_empty[tail.origin] = None
-
-    async def note_flushes(self, term: Term) -> None:
-        if (flushes := term.flushes) != self._flushes:
-            self.forget_if_flushed(term)
-            await term.submit()
-            self.since, self._flushes = term.merger.applied.get(self._origin, 0), flushes
-
-    def forget_if_flushed(self, term: Term) -> None:
-        if term.flushes:
-            self._began_empty.pop(self._origin, None)
-
-    def copying_begins(self, term: Term) -> None:
-        if self._began_empty.get(self._origin, 0) is None:
-            self._began_empty[self._origin] = term.merger.applied.get(self._origin, 0)
-
-    def taken(self, backlog: Backlog) -> Taken:
-        """What clients popped in the refills that were cut short."""
-        taken: Taken = {}
-        for origin, last in self._began_empty.items():
-            seqs = range(1, 1 + (backlog.last(origin) if last is None else last))
-            frames = takewhile(
-                bool, map(partial(backlog.get, origin), seqs if origin != self._origin else ())
-            )
-            for key, elements in taken_in(filter(None, frames)).items():
-                taken.setdefault(key, Counter()).update(elements)
-        return taken
-
-    def end(self) -> None:
-        self._began_empty.clear()
+_Counts = tuple[Counter[bytes], int] | None
 
 
 class ListMerge:
-    def __init__(self, term: Term, source: Source, since: int, taken: Taken) -> None:
-        """Redis has lost none of this shard's writes after frame `since`."""
-        self._term, self._source, self._seq = term, source, since
+    def __init__(
+        self, term: Term, source: Source, refill: Refill, taken: Taken, copied_from: Position | None
+    ) -> None:
+        """`copied_from` is how far the lists go that earlier attempts copied."""
+        self._term, self._source, self._refill, self._seq = term, source, refill, refill.since
+        self._copied_from, self._flushes = copied_from, term.flushes
         self._own = OwnLists(source.header.position.get(term.tail.origin, 0), taken)
         self._disputed = set(source.header.disputed)
         self._arrived: set[Key] = set()  # of the disputed
@@ -90,11 +49,46 @@ class ListMerge:
             else:
                 self._own.give_up()
 
+    def _runs(self, after: Position, until: Position) -> Iterable[Run | None]:
+        """Of other origins' frames. None stands for a frame that is not here."""
+        merger = self._term.merger
+        for origin in until.keys() - {self._term.tail.origin}:
+            for seq in range(after.get(origin, 0) + 1, until[origin] + 1):
+                frame = merger.window.frame(origin, seq)
+                yield from merger.ledger.selector.select(frame).runs if frame else [None]
+
     def replaced(self, db: int, keys: Iterable[bytes]) -> None:
         """What clients pushed to these keys so far is not here any more."""
         self._hear()
-        if lists := self._own.lists:
-            self._own.spoiled.update((db, key) for key in keys if (db, key) in lists)
+        lists = self._own.lists
+        if spoiled := [(db, key) for key in (keys if lists else ()) if (db, key) in lists]:
+            self._own.spoiled.update(spoiled)
+            if self._term.flushes == self._flushes:
+                self._refill.accounted = False
+                self._refill.store(self._term.tail.facts)
+
+    async def put_back(self, db: int, keys: Collection[bytes], frames: list[Frame]) -> set[bytes]:
+        """A copy ran over what these frames wrote to these keys. Returns the lists that have it again."""
+        self._hear()
+        left = left_by(frames)
+        lists = {key for key in keys if (db, key) in left and self._own.get(db, key)}
+        if pushes := [[b"rpush", key, *left[db, key]] for key in lists if left[db, key]]:
+            batch = Batch()
+            batch.frames.extend_run(db, pushes)
+            await self._term.submit(lambda: batch)
+        return lists
+
+    def catch_up(self, after: Position, until: Position, batch: Batch) -> set[Key]:
+        """For frames that the image lacks. Returns the lists that need only the pushes put in the batch."""
+        self._hear()
+        pushes = pushes_in(self._runs(after, until)) or {}
+        keys = [key for key in pushes if self._source.scope.select(key[0], [key[1:]])]
+        keys = sorted(set(keys) - self._own.spoiled, key=lambda key: key not in self._own.lists)
+        for key in (keys := keys[:_MOST_LATE_LISTS]):
+            batch.frames.extend_run(key[0], pushes[key])
+        self._disputed.update(keys)
+        self._arrived.update(keys)
+        return set(keys)
 
     async def merge(
         self,
@@ -113,20 +107,48 @@ class ListMerge:
         lists = [entry for entry in lists if self._own.get(db, entry[0]) and not is_huge(db, entry[0])]
         if not (keys := [key for key, _, _ in lists]):
             return set()
-        here = {key: payload for _, key, payload, _ in await read_values(self._term.master.node, db, keys)}
-        await self._term.submit()
-        self._hear()
+        newer = None
+        if self._copied_from is not None:
+            runs = self._runs(self._copied_from, self._source.header.position)
+            newer = pushes_in(runs, {(db, key) for key in keys})
+        here = await self._read(db, keys, _READS if newer is not None else 1)
         barred, batch, merged = _barred(mine, db, keys), Batch(), set()
         for key, body, deadline_ms in lists:
-            own, payload = self._own.get(db, key), here.get(key)
+            own, (payload, pops) = self._own.get(db, key), here[key]
             if not own or key in barred or (payload and rdb.payload_type(payload) != "list"):
                 continue
-            if own.explains(rdb.list_elements(payload) if payload else []):
-                theirs = rdb.list_elements(rdb.payload_of(body, version)) if body else []
-                batch.frames.add(db, *own.joining(key, theirs, deadline_ms))
+            elements = rdb.list_elements(payload) if payload else []
+            theirs = rdb.list_elements(rdb.payload_of(body, version)) if body else []
+            commands = None
+            if newer is not None and pops:
+                unseen = Counter(element for push in newer.get((db, key), ()) for element in push[2:])
+                commands = own.rejoining(key, theirs, elements, *pops, unseen)
+            if commands is None and own.explains(elements):
+                commands = own.joining(key, theirs, deadline_ms)
+            if commands is not None:
+                batch.frames.add(db, *commands)
                 merged.add(key)
         await self._term.submit(lambda: batch)
         return merged
+
+    async def _read(self, db: int, keys: list[bytes], tries: int) -> dict[bytes, tuple[bytes, _Counts]]:
+        """Each key's value, with the pushes and the number of pops that led to it, where that is certain."""
+
+        def counts(key: bytes) -> _Counts:
+            own = self._own.get(db, key)
+            return (own.pushed.copy(), own.popped) if own and tries > 1 else None
+
+        found: dict[bytes, tuple[bytes, _Counts]] = {}
+        for _ in range(tries):
+            before = {key: counts(key) for key in keys}
+            values = {key: value for _, key, value, _ in await read_values(self._term.master.node, db, keys)}
+            await self._term.submit()
+            self._hear()
+            changed = {key for key in keys if counts(key) != before[key]}
+            found |= {key: (values.get(key, b""), None if key in changed else before[key]) for key in keys}
+            if not (keys := list(changed)):
+                break
+        return found
 
     async def finish(self, mine: KeyTable, wrong: list[KeyTable]) -> tuple[set[Key], set[Key]]:
         """The lists that a census now settles, and the disputed ones that must be fetched instead."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import random
 import sqlite3
-from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from itertools import islice
@@ -13,14 +12,15 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
+from rreplay.agent import refill
 from rreplay.agent.attempt import Attempt, gaps
 from rreplay.agent.bulk_snapshots import fetch, ship
 from rreplay.agent.context import Context, agent_of
 from rreplay.agent.diagnosis import BROKE_AT, COPIED_FROM, GAP, JOIN, NEW, RECOVERY, REFILL, RESUME
 from rreplay.agent.feature import Feature
 from rreplay.agent.images import Images
-from rreplay.agent.list_merge import Refill
 from rreplay.agent.preview import preview
+from rreplay.agent.retiring import retire_origins
 from rreplay.agent.source import Progress
 from rreplay.agent.term import Term
 from rreplay.agent.verification import Verification
@@ -72,7 +72,6 @@ class Recovery(Feature):
         self._progress: dict[str, Progress] = {}
         self._obstacles: dict[str, str] = {}
         self._held_deletes: dict[str, int] = {}
-        self._refills: defaultdict[str, Refill] = defaultdict(Refill)
         self._syncs = Counter(
             "rreplay_full_syncs", "Full syncs finished", ["cause"], registry=context.registry
         )
@@ -104,12 +103,13 @@ class Recovery(Feature):
         while True:
             await asyncio.sleep(_TICK_S)
             self.images.expire()
+            retire_origins(self.context, self.terms.values())
             if (winner := self.context.config.first_contact_winner) != self._winners().get(
                 self.context.config.site
             ):
                 self.context.mesh.announce(_WINNER, winner)
             for origin, last in self.index.origins().items():
-                if not self._is_needed(origin, last):
+                if origin in self.context.backlog.retired or not self._is_needed(origin, last):
                     self.index.drop(origin)
 
     def _alert(self) -> None:
@@ -145,7 +145,6 @@ class Recovery(Feature):
         term.merger.holds = lambda origin: self._holds(term, origin)
         term.synced = facts.get(RECOVERY) not in (NEW, JOIN, REFILL)
         self._announce(term)
-        self._refills[shard].begin(term)
         if (path := self._deletes_path(shard)).exists():
             with closing(KeyTable.load(path)) as table:
                 self._held_deletes[shard] = len(table)
@@ -165,7 +164,6 @@ class Recovery(Feature):
                     await term.alarm.wait()
                     await asyncio.sleep(0 if RECOVERY in facts else _TICK_S / 5)
         finally:
-            self._refills[shard].forget_if_flushed(term)
             for by_shard in (self._progress, self._obstacles, self._held_deletes):
                 by_shard.pop(shard, None)
 
@@ -178,9 +176,7 @@ class Recovery(Feature):
                 origin: backlog.last(origin) for origin in backlog.origins() if origin != term.tail.origin
             }
             term.jump(term.merger.applied | held)
-            term.tail.facts.pop(RECOVERY, None)
-            term.tail.facts.pop(BROKE_AT, None)
-            term.tail.facts.pop(COPIED_FROM, None)
+            _forget_recovery(term.tail.facts)
             return Batch()
 
         term.frozen, term.phase = True, standing.COPYING
@@ -248,9 +244,13 @@ class Recovery(Feature):
 
     async def _recover(self, term: Term) -> None:
         facts, shard, retry_s = term.tail.facts, term.master.shard, _TICK_S
+        failure = ""
         while RECOVERY in facts:
             term.alarm.clear()
-            await self._refills[shard].note_flushes(term)
+            if refill.FACT not in facts:
+                await term.submit()  # the writes before a flush are then in frames
+            origin = term.tail.origin
+            record = refill.current(facts, origin, term.merger.applied.get(origin, 0))
             self._revise(term)
             if RECOVERY not in facts:
                 break
@@ -265,9 +265,10 @@ class Recovery(Feature):
                 continue
             self._obstacles.pop(shard, None)
             try:
-                await self._attempt(term, plan)
+                await self._attempt(term, plan, record)
             except (CallError, RdbError, OSError, sqlite3.OperationalError) as error:
-                if self._obstacles.get(shard) != str(error):
+                if failure != (failure := str(error)):
+                    retry_s = _TICK_S  # only a failure that comes again is likely to last
                     log.warning("the sync of shard %s will be tried again: %s", shard, error)
                 self._obstacles[shard] = str(error)
                 self._enter(term, _WAITING[facts.get(RECOVERY, kind)])
@@ -287,15 +288,14 @@ class Recovery(Feature):
         ):
             facts[RECOVERY] = JOIN
         elif facts[RECOVERY] == GAP and not gaps(self.context, term):
-            del facts[RECOVERY]
+            _forget_recovery(facts)
 
     def _go_live(self, term: Term) -> None:
         term.frozen, term.synced, term.tail.judge.ships_evictions = False, True, True
-        self._refills[term.master.shard].end()
         self._enter(term, standing.LIVE)
         term.wake()
 
-    async def _attempt(self, term: Term, plan: Plan) -> None:
+    async def _attempt(self, term: Term, plan: Plan, record: refill.Refill) -> None:
         context, facts, shard, flushes = self.context, term.tail.facts, term.master.shard, term.flushes
         kind, group = facts[RECOVERY], plan.group
         if kind == GAP and _groups(term):
@@ -304,7 +304,7 @@ class Recovery(Feature):
             kind == NEW and not group and all(sum(r.applied.values()) < _FEW_FRAMES for r, _ in plan.donors)
         )
         progress = self._progress[shard] = Progress()
-        attempt = Attempt(context, term, self.images, self.index, progress, self._refills[shard])
+        attempt = Attempt(context, term, self.images, self.index, progress, record)
         async with attempt.stack:
             if plan.donors and not replays:
                 log.info("shard %s starts a full sync, since %s", shard, _CAUSES[kind])
@@ -333,9 +333,7 @@ class Recovery(Feature):
             # Until they are asked for, a crash would forget which keys are wrong.
             await fetch(term, attempt.to_fetch)
             if term.flushes == flushes:
-                facts.pop(RECOVERY)
-                facts.pop(BROKE_AT, None)
-                facts.pop(COPIED_FROM, None)
+                _forget_recovery(facts)
                 await term.submit()
 
     def _deletes_path(self, shard: str) -> Path:
@@ -394,6 +392,11 @@ class Recovery(Feature):
             ]
             + self._verification.problems()
         )
+
+
+def _forget_recovery(facts: dict[str, str]) -> None:
+    for name in (RECOVERY, BROKE_AT, COPIED_FROM, refill.FACT):
+        facts.pop(name, None)
 
 
 def _groups(term: Term) -> list[str]:

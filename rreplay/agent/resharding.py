@@ -8,7 +8,7 @@ term ends, and the next one begins with the holdings rearranged.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -55,6 +55,15 @@ class Resharding:
         self._strays: dict[bytes, Seal] = {}
         self._owned: SlotRanges | None = None  # as of the last arrangement
         self._flushed_us = 0
+
+    def _renamed(self, some: Iterable[Holding]) -> list[Holding]:
+        backlog = self._context.backlog
+        learned = [holding.renamed(backlog.renamed) for holding in some]
+        return [holding.renamed(backlog.renamed) for holding in learned]  # a later one may have had news
+
+    def rename(self) -> None:
+        self._others = self._renamed(self._others)
+        self.limit = self.limit and self._context.backlog.renamed(self.limit)
 
     async def _layout(self) -> Layout:
         return await own_layout(self.connection) if self.connection else Layout(())
@@ -129,10 +138,11 @@ class Resharding:
     def _placing(self, stretch: Stretch, answers: list[Answer]) -> Placing:
         seal, clock = stretch.seal, self._context.clock
         records = [*holdings_of(seal), *(holding for answer in answers for holding in answer.holdings)]
-        reached = [group.applied for group in holdings.resolve(stretch.foreign, records, self._site)]
+        groups = holdings.resolve(stretch.foreign, self._renamed(records), self._site)
+        reached, before = [group.applied for group in groups], self._context.backlog.renamed(seal.seen)
         if seal.slots or not reached:
-            reached.append(holdings.remote(seal.seen, self._site))
-        local = {origin: seq for origin, seq in seal.seen.items() if site_of(origin) == self._site}
+            reached.append(holdings.remote(before, self._site))
+        local = {origin: seq for origin, seq in before.items() if site_of(origin) == self._site}
         released = (answer.released for answer in answers)
         seen = holdings.furthest([holdings.nearest(reached), local, self._other_shards(), *released])
         for answer in answers:
@@ -222,7 +232,8 @@ class Resharding:
             for answer in await self._survey.ask(Question(self._shard), tail)
             for holding in answer.holdings
         ]
-        self._others = holdings.still_needed(self._others, adopted, self._site)
+        adopted = self._renamed(adopted)
+        self._others = holdings.still_needed(self._renamed(self._others), adopted, self._site)
         tail.facts[holdings.FACT] = holdings.as_fact(self._others)
         if not self._others:
             tail.request_seal()
@@ -234,14 +245,16 @@ class Resharding:
         unread = bool(facts.pop(FLUSHED, None)) or facts.get(RECOVERY) == RESUME
         mine = [Holding(term.master.slots, merger.applied, merger.restart_floor, unread), *self._others]
         mine += [holding for seal in self._strays.values() for holding in self._survey.left_by(seal)]
-        active, self._others, self.limit = holdings.arrange(mine, self._theirs, self._owned, self._site)
+        theirs = self._renamed([*mine, *self._theirs])[len(mine) :]
+        mine = self._renamed(mine)
+        active, self._others, self.limit = holdings.arrange(mine, theirs, self._owned, self._site)
         self._theirs = []
         facts[holdings.FACT] = holdings.as_fact(self._others)
         if active.unread:
             facts[UNREAD] = "1"
         if active.slots and self.limit is None and facts.pop(UNREAD, "") and RECOVERY not in facts:
             facts |= {RECOVERY: RESUME, BROKE_AT: str(self._context.clock.now(wall_us()))}
-        local = {origin: seq for origin, seq in merger.applied.items() if site_of(origin) == self._site}
+        local = {origin: seq for origin, seq in mine[0].applied.items() if site_of(origin) == self._site}
         local |= self._other_shards()  # their writes came here with the keys
         log.info("shard %s now has %d slots", self._shard, len(slots_in(self._owned)))
         return Holding(active.slots, active.applied | local, active.floor)

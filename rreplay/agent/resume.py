@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from rreplay.agent.context import Context
+from rreplay.agent.context import Context, wall_us
 from rreplay.backlog import Backlog
 from rreplay.core.capture import Capture
 from rreplay.core.frames import Frame, Origin, Position, shard_of, site_of
 from rreplay.core.holdings import furthest
-from rreplay.core.rewind import Half, half_of
+from rreplay.core.retirement import began_ms, origin_at
+from rreplay.core.rewind import Half, Overlap, counts_of, half_of
 from rreplay.core.seals import Checkpoint, Seal
 from rreplay.store.connection import CALL_TIMEOUT_S
 from rreplay.store.replica import Replica
@@ -36,10 +37,13 @@ class Start(NamedTuple):
     has_data: bool = False  # where it does not: whether Redis held any keys at the checkpoint
     kept: Position | None = None  # the shard's own frames that Redis has, where the stream cannot tell
     halves: Sequence[Half] = ()
+    overlaps: Sequence[Overlap] = ()
 
 
-def new_origin(shard: str) -> Origin:
-    return f"{shard}/{secrets.token_hex(4)}"
+def new_origin(context: Context, shard: str) -> Origin:
+    retired = context.backlog.retired.latest(shard)
+    now_ms = max(context.clock.now(wall_us()) // 1000, began_ms(retired) + 1 if retired else 0)
+    return origin_at(shard, now_ms, secrets.token_hex(2))
 
 
 def rules_digest(context: Context) -> str:
@@ -58,7 +62,7 @@ async def await_rings(context: Context, seal: Seal, heads: Position) -> None:
         reports = context.mesh.reports().values()
         own = seal.checkpoint.seq if seal.checkpoint.origin == seal.origin else 0
         own = max([own, *(report.applied.get(seal.origin, 0) for report in reports)])
-        wanted = furthest([seal.applied, {seal.origin: own}, heads])
+        wanted = backlog.renamed(furthest([seal.applied, {seal.origin: own}, heads]))
         if all(backlog.last(origin) >= seq for origin, seq in wanted.items()):
             return
         if held < (held := sum(min(backlog.last(origin), seq) for origin, seq in wanted.items())):
@@ -119,22 +123,27 @@ async def resume(
     """`name` is `site/shard`, and `seal` the last one known. `all_framed` says that the ring has every write
     of the old master's stream, at least as far as this master followed it."""
     if seal is None or site_of(seal.origin) != site_of(name):
-        return await _begin_anew(shard, name, "broken" if seal else "first", {})
+        return await _begin_anew(context, shard, name, "broken" if seal else "first", {})
+    if seal.origin in context.backlog.retired:
+        return await _begin_anew(context, shard, name, "broken", {})
     end = promoted_at(seal.checkpoint.replication_id, info)
     kept = {} if end is None else _kept(seal, end, context.backlog)
     if any(seq > seal.applied.get(o, 0) and not context.backlog.get(o, seq) for o, seq in kept.items()):
         # Frames after the seal have left the ring, so nothing tells which of them Redis has.
-        return await _begin_anew(shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})
+        return await _begin_anew(
+            context, shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)}
+        )
     if end is not None and (all_framed or any(seq < context.backlog.last(o) for o, seq in kept.items())):
         if start := await _rewind(context, shard, seal, end, kept):
             return start
     else:
         # Another agent may have shipped frames that this one has not heard of, so their numbers stay unused.
-        origin = seal.origin if end is None else new_origin(name)
+        origin = seal.origin if end is None else new_origin(context, name)
         for checkpoint in _checkpoints(seal, context, shard.is_cluster, end):
+            overlaps = [] if end is None else await _overlaps(context, shard, seal, checkpoint, end)
             if attached := await attach(shard, checkpoint):
-                return Start(*attached, origin, "unbroken")
-    return await _begin_anew(shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})
+                return Start(*attached, origin, "unbroken", overlaps=overlaps)
+    return await _begin_anew(context, shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})
 
 
 def _kept(seal: Seal, end: int, backlog: Backlog) -> Position:
@@ -171,7 +180,7 @@ async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Po
             if (half := await _measure(context, shard, frame, end)) is None:
                 return None
             halves.append(half)
-    origin = new_origin(shard_of(seal.origin))
+    origin = new_origin(context, shard_of(seal.origin))
     attached = await attach(shard, Checkpoint(seal.checkpoint.replication_id, end, 0, origin, 0, 0))
     return attached and Start(*attached, origin, "unbroken", False, kept, halves)
 
@@ -180,6 +189,18 @@ async def _measure(context: Context, shard: Shard, frame: Frame, end: int) -> Ha
     start = Checkpoint(frame.replication_id, frame.start_offset, frame.start_db, frame.origin, 0, 0)
     capture = await _read_again(context, shard, start, end)
     return half_of(frame, capture.chunker.unsealed()) if capture else None
+
+
+async def _overlaps(context: Context, shard: Shard, seal: Seal, start: Checkpoint, end: int) -> list[Overlap]:
+    capture = await _read_again(context, shard, start, end)
+    if not (capture and capture.has_unsealed_writes):
+        return []
+    sealed = capture.stretches[-1].end_offset if capture.stretches else start.offset
+    return [
+        Overlap(
+            seal.origin, seal.checkpoint.replication_id, sealed, end, counts_of(capture.chunker.unsealed())
+        )
+    ]
 
 
 async def _read_again(context: Context, shard: Shard, start: Checkpoint, end: int) -> Capture | None:
@@ -211,10 +232,10 @@ async def seal_that_arrived(context: Context, shard: Shard, remembered: Seal, en
 
 async def begin_at_promotion(context: Context, shard: Shard, name: str, seal: Seal, end: int) -> Start:
     """For a promoted master whose position nothing tells. Its clients' writes since then are all read."""
-    origin, kept = new_origin(name), {seal.origin: _sealed_by(seal, context.backlog)}
+    origin, kept = new_origin(context, name), {seal.origin: _sealed_by(seal, context.backlog)}
     if attached := await attach(shard, Checkpoint(seal.checkpoint.replication_id, end, 0, origin, 0, 0)):
         return Start(*attached, origin, "broken", True, kept)
-    return await _begin_anew(shard, name, "broken", kept)
+    return await _begin_anew(context, shard, name, "broken", kept)
 
 
 async def _start_backlog(shard: Shard) -> None:
@@ -223,27 +244,33 @@ async def _start_backlog(shard: Shard) -> None:
             await replica.start_backlog(shard.connection)
 
 
-async def _attach_at(shard: Shard, name: str, info: dict[str, str]) -> tuple[Replica, Checkpoint]:
-    here = Checkpoint(info["master_replid"], int(info["master_repl_offset"]), 0, new_origin(name), 0, 0)
+async def _attach_at(
+    context: Context, shard: Shard, name: str, info: dict[str, str]
+) -> tuple[Replica, Checkpoint]:
+    here = Checkpoint(
+        info["master_replid"], int(info["master_repl_offset"]), 0, new_origin(context, name), 0, 0
+    )
     if (attached := await attach(shard, here)) is None:
         raise ConnectionError("Redis's backlog overflowed while attaching")
     return attached
 
 
-async def _begin_anew(shard: Shard, name: str, history: Literal["first", "broken"], kept: Position) -> Start:
+async def _begin_anew(
+    context: Context, shard: Shard, name: str, history: Literal["first", "broken"], kept: Position
+) -> Start:
     if not shard.own_key:
         raise ConnectionError("all of its slots are moving")
     await _start_backlog(shard)
     info, has_data = await shard.mark_start()
-    replica, checkpoint = await _attach_at(shard, name, info)
+    replica, checkpoint = await _attach_at(context, shard, name, info)
     return Start(replica, checkpoint, checkpoint.origin, history, has_data, kept)
 
 
-async def begin_added(shard: Shard, name: str, seal: Seal | None) -> Start:
+async def begin_added(context: Context, shard: Shard, name: str, seal: Seal | None) -> Start:
     """For a master added to a Cluster, which gets its data and its positions with its slots."""
     if seal and (attached := await attach(shard, seal.checkpoint)):
         return Start(*attached, seal.origin, "unbroken")
     await _start_backlog(shard)
     info = await shard.connection.info("replication", "keyspace")
-    replica, checkpoint = await _attach_at(shard, name, info)
+    replica, checkpoint = await _attach_at(context, shard, name, info)
     return Start(replica, checkpoint, checkpoint.origin, "unbroken", bool(key_counts(info)))

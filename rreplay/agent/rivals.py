@@ -3,7 +3,8 @@
 The lease is stored with the data, so after a failover the old master and the new one each have a copy, and
 the writes just before the promotion are in both streams. So an agent that starts at one master first waits
 until the site's other agents have left any other. One that was frozen could not be asked, and on waking it
-ships nothing until it has looked up the master again.
+ships nothing until it has looked up the master again. One that was down offers none of its last frames until
+it has read the shard's seal, which says whether another agent has shipped their writes meanwhile.
 """
 
 import asyncio
@@ -12,15 +13,19 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 
 from rreplay.agent.context import Context
+from rreplay.agent.saved_seal import SavedSeal
 from rreplay.agent.survey import Survey
 from rreplay.core.frames import Position, shard_of
 from rreplay.core.holdings import furthest
+from rreplay.core.rewind import overlaps_of
+from rreplay.core.seals import Seal
 from rreplay.link import CallError
 
 _CALL = "rivals.leave"
 _TICK_S = 0.25
 _FROZEN_S = 2.0  # a little less than it takes the others to give up on a link
 _POLL_S = 0.02
+_WITHHELD_S = 30.0  # then this site's Redis is taken to be gone, and other sites need the frames
 _PATIENCE_S = 60.0  # with an agent that goes on asking a Sentinel which is cut off from the others
 
 
@@ -29,10 +34,40 @@ class Rivals:
         self._context, self._survey = context, survey
         self._claims: dict[str, str] = {}  # by shard, the replication id of the master that is being tailed
         self._ticked_at, self._woke_at = time.monotonic(), 0.0
+        self._withheld = self._last_frames()
+        context.mesh.withhold(furthest(self._withheld.values()))
         context.mesh.serve(_CALL, self._serve)
 
+    def _last_frames(self) -> dict[str, Position]:
+        """By shard that this agent held, the first frame of each epoch that perhaps no other agent has."""
+        context, found = self._context, {}
+        site, nodes = context.config.site, context.mesh.topology.nodes.values()
+        if any(node.site == site and node.agent != context.agent_id for node in nodes):
+            for directory in context.config.data_dir.glob("shards/*/"):
+                if (seal := SavedSeal(directory).load()) and seal.holder == context.agent_id:
+                    own = [o for o in context.backlog.origins() if shard_of(o) == shard_of(seal.origin)]
+                    found[directory.name] = {o: seal.applied.get(o, 0) + 1 for o in own}
+        return found
+
+    def release(self, shard: str, seal: Seal | None) -> None:
+        """The seal is the one that the shard's master has now."""
+        if shard not in self._withheld:
+            return
+        backlog = self._context.backlog
+        for overlap in overlaps_of(seal.facts) if seal else ():
+            for origin, first in self._withheld[shard].items():
+                for seq in range(first, backlog.last(origin) + 1):
+                    frame = backlog.get(origin, seq)
+                    if frame and (rest := overlap.taken_out_of(frame)) is not frame:
+                        backlog.rewrite(rest)
+        del self._withheld[shard]
+        self._context.mesh.withhold(furthest(self._withheld.values()))
+
     async def run(self) -> None:
+        began = time.monotonic()
         while True:
+            for shard in list(self._withheld) if time.monotonic() - began > _WITHHELD_S else ():
+                self.release(shard, None)
             self._woke_at, self._ticked_at = self.awake_since(), time.monotonic()
             await asyncio.sleep(_TICK_S)
 

@@ -56,12 +56,13 @@ class Tail:
         self.orphaned = False  # its master takes no more seals
         self._known, self._began = known, time.monotonic()
         self._seal_requested = False
+        self.hides_flush = False  # no seal tells of it yet, and a restart would go on after the last frame
         self._counted_at, self._counted, self._flooded = 0.0, 0, False
         self._applying = False
         self._unread: list[Seal] = []  # sent, and yet to come back in the stream
         self._read_before: Seal | None = None
         self._heard: set[bytes] = set()  # nonces that mark the keyspace events too
-        self._interruption: Exception | None = None
+        self.interruption: Exception | None = None
         self._readers: set[asyncio.Future[None]] = set()
         self.ack_due = asyncio.Event()
         self.replica.on_close = self._advanced
@@ -93,11 +94,11 @@ class Tail:
 
     def interrupt(self, error: Exception | None) -> None:
         """The next `check` raises it, which is between two batches."""
-        self._interruption = error
+        self.interruption = error
         self._wake()
 
     def check(self) -> None:
-        error, self._interruption = self.replica.error or self._interruption, None
+        error, self.interruption = self.replica.error or self.interruption, None
         if error:
             raise error
 
@@ -142,11 +143,10 @@ class Tail:
             self._wake()
 
     def ship(self) -> None:
+        self.hides_flush = self.hides_flush or self.capture.chunker.emptied
         if self.capture.stretches:
             self._sealed += self.capture.derive()
-            # A restart goes on after the last frame, and no seal tells of the flush until these are read.
-            hides_flush = self.capture.chunker.emptied and len(self._unread) > 1 and not self.orphaned
-            if self.may_ship() and not hides_flush:
+            if self.may_ship() and (self.orphaned or not self.hides_flush):
                 self.capture.release(self._store)
 
     def _store(self, frame: Frame) -> None:
@@ -272,7 +272,9 @@ class Tail:
         )
         if not self._unread:
             self._read_before = capture.last_seal
+        tells_of_flush = not capture.chunker.emptied  # the term has put it in the facts
         reply = await self.shard.run(seal, batch)
+        self.hides_flush = capture.chunker.emptied or (self.hides_flush and not tells_of_flush)
         self._unread.append(seal)
         if reply.heard:
             self._heard.add(seal.nonce)

@@ -6,10 +6,10 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from pathlib import Path
 
+from rreplay.agent import refill
 from rreplay.agent.context import Context, wall_us
-from rreplay.agent.diagnosis import diagnose
+from rreplay.agent.diagnosis import RECOVERY, REFILL, diagnose
 from rreplay.agent.feature import Feature
 from rreplay.agent.judge import Judge
 from rreplay.agent.leases import ADDRESS_FACT, Leases
@@ -24,6 +24,7 @@ from rreplay.agent.resume import (
     rules_digest,
     seal_that_arrived,
 )
+from rreplay.agent.saved_seal import SavedSeal
 from rreplay.agent.tail import Tail
 from rreplay.agent.term import Term
 from rreplay.backlog.rows import DiskRows
@@ -34,7 +35,7 @@ from rreplay.core.frames import Position, site_of
 from rreplay.core.holdings import Holding
 from rreplay.core.ledger import Server
 from rreplay.core.merger import Merger
-from rreplay.core.seals import Seal, decode_seal, encode_seal
+from rreplay.core.seals import Seal
 from rreplay.core.selection import Selector
 from rreplay.core.writes import Conflict
 from rreplay.store.connection import Connection
@@ -44,37 +45,15 @@ from rreplay.store.shard import Shard, Stored, eviction_policy
 from rreplay.store.topology import Master, Seat
 
 _LOGGED_FACT = "logged"  # until the window is rebuilt: the frames whose conflicts are surely in a log
-_SAVE_S = 1.0
 _FRAME_PATIENCE_S = 15.0
 _BUSY_S = 0.01
+_MOST_OVERLAPS = 8
 
 log = logging.getLogger(__name__)
 
 
-class SavedSeal:
-    """A copy on disk, for when the own key is flushed while no agent runs."""
-
-    def __init__(self, directory: Path) -> None:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.directory, self._path = directory, directory / "seal"
-
-    def load(self) -> Seal | None:
-        return decode_seal(self._path.read_bytes()) if self._path.exists() else None
-
-    def save(self, seal: Seal) -> None:
-        fresh = self._path.with_suffix(".new")
-        fresh.write_bytes(encode_seal(seal))
-        fresh.replace(self._path)
-
-    def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
-
-    async def keep(self, tail: Tail) -> None:
-        saved = None
-        while True:
-            if tail.last_seal is not saved and (saved := tail.last_seal):
-                await asyncio.to_thread(self.save, saved)  # a rename waits for the disk
-            await asyncio.sleep(_SAVE_S)
+class _Renamed(Exception):
+    """Origins were retired. It ends a term, whose positions all have the old names."""
 
 
 class Tenure:
@@ -97,6 +76,9 @@ class Tenure:
         self, name: str, stored: Stored | None, seal: Seal | None, info: dict[str, str], all_framed: bool
     ) -> Tail:
         context, shard, full_name = self._context, self._shard, f"{self._context.config.site}/{name}"
+        if seal:
+            context.clock.pass_own(seal.timestamp)  # a new epoch must sort after that one
+            context.backlog.renamed(seal.applied)
         if seal and not stored and (end := promoted_at(seal.checkpoint.replication_id, info)) is not None:
             if (arrived := await seal_that_arrived(context, shard, seal, end)) is None:
                 start = await begin_at_promotion(context, shard, full_name, seal, end)
@@ -109,7 +91,9 @@ class Tenure:
 
     async def attach_added(self, name: str, seal: Seal | None) -> Tail:
         context, site = self._context, self._context.config.site
-        start = await begin_added(self._shard, f"{site}/{name}", seal if seal and not seal.slots else None)
+        start = await begin_added(
+            context, self._shard, f"{site}/{name}", seal if seal and not seal.slots else None
+        )
         facts = {UNREAD: "1"} if start.has_data or (seal and UNREAD in seal.facts) else {}
         local = {o: context.backlog.last(o) for o in context.backlog.origins() if site_of(o) == site}
         now, holder = context.clock.now(wall_us()), context.agent_id
@@ -145,11 +129,17 @@ class Tenure:
         seat: Callable[[], Seat],
         begun: Callable[[Term], None],
     ) -> None:
-        holding = await self._prepare(stored)
+        holding, backlog = await self._prepare(stored), self._context.backlog
         while True:
             with ExitStack() as stack:
                 stack.callback((rows := DiskRows(self._saved.directory / "window.sqlite")).clear)
+                holding = self._renamed(holding)
+                names = dict(backlog.retired.totals)
                 term = terms[self._name] = await self._open_term(holding, rows)
+                backlog.on_retire.append(self._end_term)
+                stack.callback(backlog.on_retire.remove, self._end_term)
+                if names != backlog.retired.totals:
+                    self._end_term()
                 try:
                     begun(term)
                     async with asyncio.TaskGroup() as tasks:
@@ -161,8 +151,25 @@ class Tenure:
                         tasks.create_task(term.run())
                 except* Rearranged:
                     holding = self._resharding.rearrange(term)
+                except* _Renamed:
+                    holding = Holding(term.master.slots, term.merger.applied, term.merger.restart_floor)
                 finally:
                     del terms[self._name]
+
+    def _end_term(self) -> None:
+        if not self._tail.interruption:
+            self._tail.interrupt(_Renamed())
+
+    def _renamed(self, holding: Holding) -> Holding:
+        backlog, tail = self._context.backlog, self._tail
+        if isinstance(tail.interruption, _Renamed):
+            tail.interruption = None
+        if tail.origin in backlog.retired:
+            raise ConnectionError("its epoch has been retired, since this host's clock was far behind")
+        if _LOGGED_FACT in tail.facts:
+            tail.facts[_LOGGED_FACT] = json.dumps(backlog.renamed(json.loads(tail.facts[_LOGGED_FACT])))
+        self._resharding.rename()
+        return holding.renamed(backlog.renamed)
 
     async def _prepare(self, stored: Stored | None) -> Holding:
         context, shard, tail = self._context, self._shard, self._tail
@@ -179,15 +186,25 @@ class Tenure:
             holding = Holding(slots, seal.applied | (start.kept or {}), seal.floor)
         if start.history != "unbroken":
             tail.facts.pop(holdings.FACT, None)
+            refill.note_break(tail.facts, start)
             if shard.is_cluster and stored and site_of(stored.seal.origin) == context.config.site:
                 holding = await self._resharding.after_break(tail, stored.seal, holding)
         halves = [*rewind.halves_of(tail.facts), *start.halves]
+        overlaps = [*rewind.overlaps_of(tail.facts), *start.overlaps]
+        tail.facts.pop(rewind.OVERLAPS_FACT, None)
+        if overlaps := [o for o in overlaps if o.origin not in context.backlog.retired][-_MOST_OVERLAPS:]:
+            tail.facts[rewind.OVERLAPS_FACT] = rewind.as_fact(overlaps)
         tail.facts |= diagnose(start, stored.seal if stored else None, tail.facts) | {
             NODE_FACT: self._seat.node_id,
             ADDRESS_FACT: self._leases.address(shard),
             RULES_FACT: rules_digest(context),
             rewind.FACT: rewind.as_fact([h for h in halves if h.seq > holding.applied.get(h.origin, 0)]),
         }
+        report = context.mesh.reports().get((context.config.site, self._name))
+        if report and start.history == "broken" and not stored and tail.facts[RECOVERY] == REFILL:
+            # A standby's copy of the seal may be old, and all sites would reopen their windows that far.
+            applied = holdings.furthest(map(context.backlog.renamed, (holding.applied, report.applied)))
+            holding = Holding(holding.slots, applied, dict(applied))
         self._resharding.resume(tail.facts, holding.slots)
         await tail.judge_stretches()
         shard.take(stored)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from rreplay.agent import refill
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.diagnosis import JOIN, NEW, RECOVERY, REFILL
 from rreplay.agent.tail import Tail
@@ -155,6 +156,7 @@ class Term:
         if capture.chunker.emptied:
             capture.chunker.emptied, self.frozen = False, True
             self.flushes += 1
+            facts.pop(refill.FACT, None)
             self.phase = EMPTIED  # at once, or it could serve as a donor
             if facts.get(RECOVERY) not in (NEW, JOIN):
                 facts[RECOVERY] = REFILL

@@ -14,9 +14,10 @@ from rreplay.agent.leases import Leases
 from rreplay.agent.resharding import Resharding
 from rreplay.agent.resume import await_rings, promoted_at
 from rreplay.agent.rivals import Rivals
+from rreplay.agent.saved_seal import SavedSeal
 from rreplay.agent.survey import Survey
 from rreplay.agent.tail import Tail
-from rreplay.agent.tenure import SavedSeal, Tenure
+from rreplay.agent.tenure import Tenure
 from rreplay.agent.term import Term
 from rreplay.config import Address
 from rreplay.core.frames import Position
@@ -29,6 +30,7 @@ from rreplay.store.shard import LeaseLost, Shard, Stored
 from rreplay.store.topology import Master, Seat, own_layout
 
 _RETRY_S = 0.1
+_WATCH_S = 0.5
 _DRAIN_S = 0.05
 _FAREWELL_S = 0.5
 _COURTESY_S = 2.0
@@ -39,6 +41,21 @@ log = logging.getLogger(__name__)
 
 class _Called(Exception):
     """The worker was told to let go of its master or its lease."""
+
+
+async def _master_info(connection: Connection) -> dict[str, str]:
+    info = await connection.info()
+    if info["role"] != "master":
+        raise ConnectionError("it is a replica; point `redis` at the master")
+    return info
+
+
+async def _watch_stream(connection: Connection, replication_id: str) -> None:
+    """An agent that waits at a stream that has ended would in turn keep the others waiting."""
+    while True:
+        await asyncio.sleep(_WATCH_S)
+        if (await connection.info("replication"))["master_replid"] != replication_id:
+            raise ConnectionError("it has begun a new replication stream")
 
 
 class Worker:
@@ -132,19 +149,19 @@ class Worker:
         seat, name, began = self.seat, self.master.shard, time.monotonic()
         self.master = self.master._replace(node=seat.node, slots=seat.layout.owned)
         with closing(await Connection.open(seat.node)) as connection, ExitStack() as stack:
-            info = await connection.info()
-            if info["role"] != "master":
-                raise ConnectionError("it is a replica; point `redis` at the master")
+            info = await _master_info(connection)
             self._resharding.connection = connection
             shard = Shard(connection, MAIN_KEY, info)
             stored = await self._await_lease(shard)
+            info = await _master_info(connection)  # a standby may have waited for long
+            self._rivals.release(name, stored and stored.seal)
             self.state = "starting"
             stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
             seal = stored.seal if stored else (former and former.newest_seal) or self._saved.load()
             all_framed = await self._part_with_former(stored, info, began)
             if seal:
-                await self._await_frames(seal, info)
+                await self._await_frames(seal, info, connection)
             may_ship = partial(self._may_ship, seat.node.address)
             tenure = Tenure(self._context, seat, shard, self._saved, self._resharding, self._leases, may_ship)
             try:
@@ -152,6 +169,9 @@ class Worker:
                     self._survey.tails[name] = await tenure.attach_added(name, seal)
                 else:
                     self._survey.tails[name] = await tenure.attach(name, stored, seal, info, all_framed)
+                if former and former.orphaned and former.hides_flush:
+                    # Its frames now reach past the flush, so this tail will not read it.
+                    self._survey.tails[name].capture.chunker.emptied = True
                 if not shard.own_key:
                     await self._await_home(shard)
                 await tenure.run(stored, self._terms, self._features, lambda: self.seat, self._begun)
@@ -162,10 +182,13 @@ class Worker:
                             await shard.release()
                 raise
 
-    async def _await_frames(self, seal: Seal, info: dict[str, str]) -> None:
+    async def _await_frames(self, seal: Seal, info: dict[str, str], connection: Connection) -> None:
         heads: Position = {}
         if seal.checkpoint.replication_id != info["master_replid"]:
-            heads = await self._rivals.await_departure(self.master.shard)
+            async with asyncio.TaskGroup() as tasks:
+                watch = tasks.create_task(_watch_stream(connection, info["master_replid"]))
+                heads = await self._rivals.await_departure(self.master.shard)
+                watch.cancel()
         if heads or seal.holder != self._context.agent_id:
             await await_rings(self._context, seal, heads)
 
@@ -196,6 +219,8 @@ class Worker:
     def _stand_by(self, stored: Stored | None) -> None:
         self.state, self.problem, self.floor = "standby", None, stored.seal.floor if stored else {}
         self.master = self.master._replace(slots=self.seat.layout.owned)
+        if stored:
+            self._rivals.release(self.master.shard, stored.seal)
         self._drop_tail()
 
     def _is_added(self, seal: Seal | None) -> bool:

@@ -11,14 +11,17 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from rreplay.backlog.ring import Ring, RingInfo, ring_directory, stored_origins
 from rreplay.backlog.segment import Stored, write_checkpoint
-from rreplay.core.frames import Frame, Origin, encode_frame
+from rreplay.core.frames import Frame, Origin, Position, encode_frame
+from rreplay.core.retirement import Retired
 
 CACHE_BYTES = 16 * 1024 * 1024
 MAX_RESERVE_BYTES = 1024**3
 _RESERVE_SHARE = 20  # a twentieth of the disk is left to others
-_FRAME_OBJECT_BYTES = 800
+_FRAME_OBJECT_BYTES = 2000
 _SEEN_ENTRY_BYTES = 120
 _MAX_PENDING_CHECKPOINTS = 64
 _IDLE_TRIMS = 30
@@ -34,6 +37,8 @@ class Backlog:
         self.on_append: list[Callable[[Frame], None]] = []
         self.on_damage: list[Callable[[Origin], None]] = []
         self.on_mend: list[Callable[[Frame], None]] = []
+        self.on_retire: list[Callable[[], None]] = []  # every position must then go through `renamed`
+        self.retired = Retired()
         self.before_discard: Callable[[Origin, int, int], None] | None = None
         self.damaged: set[tuple[Origin, int]] = set()  # held, but unreadable until mended
         self._cache: OrderedDict[tuple[Origin, int], Stored] = OrderedDict()
@@ -42,20 +47,34 @@ class Backlog:
         self._checkpoints: deque[Future[None]] = deque()
         self._trims = 0
         self._written_at_trim: dict[Origin, int] = {}
+        self._expiring: dict[Origin, Ring] = {}  # of retired origins; only `retention` still keeps them
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._rings = {origin: self._open(origin) for origin in stored_origins(directory)}
 
     def origins(self) -> list[Origin]:
-        return [origin for origin, ring in self._rings.items() if ring.segments]
+        return [*self._ringed(), *self.retired.totals]
 
     def first(self, origin: Origin) -> int:
         """The oldest seq held; `last` + 1 if the ring is empty."""
         ring = self._rings.get(origin)
-        return ring.first if ring else 1
+        return ring.first if ring else self.last(origin) + 1
 
     def last(self, origin: Origin) -> int:
         ring = self._rings.get(origin)
-        return ring.last if ring else 0
+        return ring.last if ring else self.retired.totals.get(origin, 0)
+
+    def renamed(self, position: Position) -> Position:
+        """In the present names, after retiring the origins that it has summed up."""
+        if self.retired.learn(position):
+            for origin in [origin for origin in self._rings if origin in self.retired]:
+                self._expiring[origin] = self._rings.pop(origin)
+                self._expiring[origin].release()
+                self._written_at_trim.pop(origin, None)
+            self.damaged = {key for key in self.damaged if key[0] not in self.retired}
+            self._cache, self._cached_bytes = OrderedDict(), 0
+            for callback in self.on_retire:
+                callback()
+        return self.retired.fold(position)
 
     def get(self, origin: Origin, seq: int) -> Frame | None:
         """None if the frame is not held, or is damaged: then `on_mend` says when it is back."""
@@ -69,8 +88,10 @@ class Backlog:
             return None
         if stored := self._cache.get((origin, seq)):
             return stored
-        if (stored := ring.read(seq)) and self._cached_bytes + _weight(stored) <= CACHE_BYTES:
-            self._remember(stored)  # after a start, the window's frames are read several times
+        if stored := ring.read(seq):
+            stored = self._with_present_names(stored)
+            if self._cached_bytes + _weight(stored) <= CACHE_BYTES:
+                self._remember(stored)  # after a start, the window's frames are read several times
         if stored is None and (origin, seq) not in self.damaged:
             log.warning("frame %d of %r is damaged on disk; asking other agents for it", seq, origin)
             self.damaged.add((origin, seq))
@@ -80,13 +101,15 @@ class Backlog:
 
     def append(self, frame: Frame) -> None:
         """Add the frame after `last`. A higher seq restarts the ring there. OSError adds nothing."""
-        origin = frame.origin
+        self.renamed(frame.seen)
+        origin, stored = frame.origin, self._with_present_names(Stored(frame, encode_frame(frame)))
+        if origin in self.retired:
+            return
         if frame.seq <= self.last(origin):
             raise ValueError(f"frame {frame.seq} of {origin!r} is not after {self.last(origin)}")
         ring = self._rings.get(origin)
         if ring is None:
             ring = self._rings[origin] = self._open(origin)
-        stored = Stored(frame, encode_frame(frame))
         ring.append(frame, stored.encoded)
         self._written_at_trim[origin] = self._trims
         self._remember(stored)
@@ -95,6 +118,8 @@ class Backlog:
 
     def skip(self, origin: Origin, last: int) -> None:
         """Go on after this seq, with none of the frames up to it. OSError changes nothing."""
+        if origin in self.retired:
+            return
         if origin not in self._rings:
             self._rings[origin] = self._open(origin)
         self._rings[origin].restart(last + 1)
@@ -107,23 +132,31 @@ class Backlog:
             for callback in self.on_mend:
                 callback(frame)
 
+    def rewrite(self, frame: Frame) -> None:
+        """Replace a frame that no other agent has."""
+        self._rings[frame.origin].patch(frame.seq, encode_frame(frame))
+        if cached := self._cache.pop((frame.origin, frame.seq), None):
+            self._cached_bytes -= _weight(cached)
+
     def trim(self, stable: Mapping[Origin, int], older_than: float | None) -> None:
         """Erase stable segments more than `older_than` seconds old, and what the disk has no room for."""
         self._release_idle_rings()
-        if older_than is not None:
-            self._erase_before(int((time.time() - older_than) * 1e6), stable)
+        cutoff = 0 if older_than is None else int((time.time() - older_than) * 1e6)
+        if cutoff:
+            self._erase_before(cutoff, stable)
         disk = shutil.disk_usage(self.directory)
         reserve = min(disk.total // _RESERVE_SHARE, MAX_RESERVE_BYTES)
         over_budget = 0 if self.disk_budget is None else self.size() - self.disk_budget
-        freed = self._free(max(over_budget, reserve - disk.free), stable)
+        freed = self._erase_retired(cutoff, max(over_budget, reserve - disk.free))
+        freed += self._free(max(over_budget, reserve - disk.free) - freed, stable)
         self._free(max(over_budget, reserve // 4 - disk.free) - freed, None)
         self.damaged = {(origin, seq) for origin, seq in self.damaged if seq >= self.first(origin)}
 
     def size(self) -> int:
-        return sum(ring.size for ring in self._rings.values())
+        return sum(ring.size for ring in (*self._rings.values(), *self._expiring.values()))
 
     def describe(self) -> dict[Origin, RingInfo]:
-        return {origin: self._rings[origin].describe() for origin in self.origins()}
+        return {origin: self._rings[origin].describe() for origin in self._ringed()}
 
     def offset_after(self, origin: Origin, seq: int) -> int:
         """The ring's write offset just after this frame: the offset of a peer that has come so far."""
@@ -140,6 +173,27 @@ class Backlog:
             ring.release()
         self._syncer.shutdown()
         self._collect_checkpoints()
+
+    def _ringed(self) -> list[Origin]:
+        return [origin for origin, ring in self._rings.items() if ring.segments]
+
+    def _with_present_names(self, stored: Stored) -> Stored:
+        seen = self.retired.fold(stored.frame.seen)
+        return (
+            stored if seen is stored.frame.seen else stored._replace(frame=replace(stored.frame, seen=seen))
+        )
+
+    def _erase_retired(self, cutoff: int, wanted: int) -> int:
+        freed = 0
+        for origin, ring in list(self._expiring.items()):
+            if (
+                freed < wanted
+                or ring.last < ring.first
+                or ring.segment_of(ring.last).newest_timestamp() < cutoff
+            ):
+                shutil.rmtree(ring.directory, ignore_errors=True)
+                freed += self._expiring.pop(origin).size
+        return freed
 
     def _open(self, origin: Origin) -> Ring:
         directory = ring_directory(self.directory, origin)

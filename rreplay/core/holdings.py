@@ -6,7 +6,7 @@ the furthest of them, and then joins them. A slot's position only grows, so of s
 true, and a stale one does no harm.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -24,6 +24,9 @@ class Holding(msgspec.Struct, array_like=True, frozen=True):
     applied: Position
     floor: Position
     unread: bool = False  # its slots may hold writes that no agent has read
+
+    def renamed(self, rename: Callable[[Position], Position]) -> "Holding":
+        return msgspec.structs.replace(self, applied=rename(self.applied), floor=rename(self.floor))
 
 
 class Arrangement(NamedTuple):

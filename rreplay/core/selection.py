@@ -26,6 +26,7 @@ from rreplay.core.writes import Stamp, Write
 from rreplay.errors import UserError
 
 _CACHE_BYTES = 1536 * 1024  # of packed commands; as objects they take about five times that
+_ENTRY_BYTES = 1000  # likewise, for what even the smallest frame takes
 _name, _key = itemgetter(0), itemgetter(1)
 
 
@@ -89,7 +90,7 @@ class Opener:
                 f"frame {frame.seq} of {frame.origin} has commands unknown to this agent; upgrade it"
             )
         slots: list[list[int]] = []
-        size = sum(part.size for part in parts) + 100
+        size = sum(part.size for part in parts) + _ENTRY_BYTES
         self._opened[frame.origin, frame.seq] = size, runs, slots
         self._size += size
         while self._size > _CACHE_BYTES:

@@ -70,6 +70,10 @@ class GossipMap:
     def drop(self, key: Key) -> None:
         """Remove a key here only."""
         del self.records[key]
+        for exchange in self._exchanges.values():
+            exchange.sent.pop(key, None)
+            if key in exchange.received and not isinstance(exchange.received[key].value, dict):
+                del exchange.received[key]  # a dict may still get a delta
 
     def add_link(self, link: Link) -> None:
         self._exchanges[link] = _Exchange(dict.fromkeys(self.records))

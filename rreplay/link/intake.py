@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from rreplay.backlog import Backlog
 from rreplay.backlog.ring import can_name_ring
 from rreplay.core.frames import MAX_PATH, Frame, FrameError, Origin, decode_frame, site_of, site_uuid, visit
+from rreplay.core.retirement import is_sum
 from rreplay.link.connection import Link
 from rreplay.link.knowledge import Knowledge
 from rreplay.link.messages import MAX_SEQ, Lack, ProtocolError, Subscribe, Unsubscribe
@@ -73,6 +74,8 @@ class Intake:
             raise FrameError(f"frame passed more than {MAX_PATH} sites")
         if frame.origin not in self._sources and not can_name_ring(frame.origin):
             raise FrameError("the origin's name is too long")
+        if is_sum(frame.origin):
+            raise FrameError("a sum of retired origins has no frames")
         return frame
 
     def visited(self, frame: Frame) -> Frame:
@@ -81,7 +84,7 @@ class Intake:
 
     def receive(self, link: Link, frame: Frame) -> None:
         wanted = self._backlog.last(frame.origin) + 1
-        if frame.seq < wanted:
+        if frame.seq < wanted or frame.origin in self._backlog.retired:
             looped = link.site != self._knowledge.site and self._uuid in frame.path
             self.counts["loops_dropped" if looped else "duplicates"] += 1
         elif not self._knowledge.topology.allows(link.site, self._knowledge.site):
@@ -112,7 +115,10 @@ class Intake:
         return True
 
     def note_have(self, link: Link, have: Mapping[Origin, int]) -> None:
+        self._backlog.renamed({o: last for o, last in have.items() if is_sum(o) and self._is_due(o, link)})
         for origin, last in have.items():
+            if is_sum(origin) or origin in self._backlog.retired:
+                continue
             if origin not in self._sources and (
                 len(self._sources) >= _MAX_ORIGINS or not can_name_ring(origin)
             ):
@@ -141,6 +147,12 @@ class Intake:
             if source.upstream is link:
                 source.upstream = None
 
+    def drop_retired(self) -> None:
+        for origin in [origin for origin in self._sources if origin in self._backlog.retired]:
+            self._subscribe(origin, None)
+            del self._sources[origin]
+            self._watched.discard(origin)
+
     def reshape(self) -> None:
         for origin in self._sources.keys() | self._knowledge.writers.keys():
             source = self._sources[origin]
@@ -163,6 +175,8 @@ class Intake:
 
     def choose(self, origin: Origin) -> None:
         """Subscribe to the best neighbour, and start a recovery if no neighbour will do."""
+        if origin in self._backlog.retired:
+            return
         if self._waiting_for_disk:
             self._watched.add(origin)
             return

@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
-from rreplay.core.frames import Origin, shard_of
+from rreplay.core.frames import Origin, Position, shard_of
 from rreplay.core.reports import Report
+from rreplay.core.retirement import Retired
 from rreplay.core.topology import Node, NodeId, Topology, node_id
 from rreplay.errors import UserError
 from rreplay.link.gossip import GossipMap, Key, Record
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Knowledge:
-    def __init__(self, node: Node, path: Path) -> None:
+    def __init__(self, node: Node, path: Path, retired: Retired | None = None) -> None:
         self.me = node_id(node.site, node.agent)
         self.site = node.site
         self.gossip = GossipMap(self.me, self._interpret, self._hears_directly)
@@ -39,11 +40,12 @@ class Knowledge:
         self.paused: set[tuple[str, str]] = set()  # who paused whom
         self.promoted = False  # this site writes, whatever its config says
         self.holds_back = False  # frames leave this site only once its replicas have them
+        self.withheld: Position = {}  # from these frames on, no agent gets any yet
         self._all_reports: dict[tuple[str, str], Report] = {}
         self._nodes: dict[NodeId, tuple[int, Node]] = {}
         self._facts: dict[str, dict[NodeId, Record]] = {}
         self._topology: Topology | None = None
-        self._path = path
+        self._path, self._retired = path, retired or Retired()
         self._save_at: float | None = None
         self._load()
         self.describe_self(node)
@@ -90,6 +92,8 @@ class Knowledge:
         return min((report.replicated.get(origin, 0) for report in writer or ours), default=0)
 
     def withholds(self, origin: Origin, seq: int, receiver: str) -> bool:
+        if origin in self.withheld and seq >= self.withheld[origin]:
+            return True
         return self.holds_back and receiver != self.site and seq > self.released(origin)
 
     def facts(self, name: str) -> list[tuple[Node, bool, Any]]:
@@ -115,6 +119,13 @@ class Knowledge:
                     if records.pop(name, None):
                         self.gossip.drop(("fact", fact, name))
                 self._topology = None
+
+    def drop_retired(self) -> None:
+        for key in [key for key in self.gossip.records if key[0] == "writer" and key[1] in self._retired]:
+            self.gossip.drop(key)
+            self.writers.pop(key[1], None)
+        for (site, shard), report in list(self._all_reports.items()):
+            self._set_report(site, shard, report)
 
     def unsaved(self, at_once: bool = False) -> bytes | None:
         """The state to hand to `save`, if that is due."""
@@ -162,7 +173,7 @@ class Knowledge:
             case ("node", name):
                 self._nodes[name] = record.version, msgspec.convert(value, Node)
                 self._reshape()
-            case ("writer", origin):
+            case ("writer", origin) if origin not in self._retired:
                 self.writers[origin] = msgspec.convert(value, str)
                 self.rewritten.add(origin)
             case ("fact", name, agent):
@@ -184,6 +195,10 @@ class Knowledge:
             self._all_reports.pop((site, shard), None)
             self.reports.pop((site, shard), None)
         else:
+            applied, handled, replicated = map(
+                self._retired.fold, (report.applied, report.handled, report.replicated)
+            )
+            report = msgspec.structs.replace(report, applied=applied, handled=handled, replicated=replicated)
             self._all_reports[site, shard] = report
             if site not in self.forgotten:
                 self.reports[site, shard] = report

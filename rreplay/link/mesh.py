@@ -36,7 +36,9 @@ class Mesh:
         self._agent = agent_id
         self._instance = secrets.token_hex(8)
         self._network = Network(config, agent_id, self._instance, self._veto, self._link_up, self._link_down)
-        self._knowledge = Knowledge(self._node(config.read_only), backlog.directory / STATE_FILE)
+        self._knowledge = Knowledge(
+            self._node(config.read_only), backlog.directory / STATE_FILE, backlog.retired
+        )
         self._follow_config()
         self._calls = Calls(config.site, self._network.links)
         self._intake = Intake(backlog, self._knowledge, self._network.links, self._recover)
@@ -45,6 +47,7 @@ class Mesh:
         self._grown: dict[Origin, int] = {}  # since the last heartbeat
         backlog.on_append.insert(0, self._appended)  # frames go on their way before local work on them
         backlog.on_damage.append(self._recovery.mend)
+        backlog.on_retire.append(self._retired)
 
     async def run(self, listens: bool = True) -> None:
         """Until cancelled. Raises UserError if the port cannot be had."""
@@ -81,6 +84,12 @@ class Mesh:
 
     def set_siblings(self, addresses: Iterable[Address]) -> None:
         self._network.set_siblings(addresses)
+
+    def withhold(self, firsts: Position) -> None:
+        """Give no agent these frames or later ones, until the next call."""
+        self._knowledge.withheld = firsts
+        for feed in self._feeds.values():
+            feed.wake_all()
 
     def publish(self, report: Report) -> None:
         self._knowledge.publish(report.shard, report)
@@ -321,6 +330,11 @@ class Mesh:
         self._grown[frame.origin] = frame.seq
         if frame is not self._intake.storing:
             self._knowledge.claim(frame.origin)
+
+    def _retired(self) -> None:
+        self._grown.update(self._backlog.retired.totals)
+        self._knowledge.drop_retired()
+        self._intake.drop_retired()
 
     def _recover(self, origin: Origin) -> None:
         self._recovery.recover(origin)

@@ -6,14 +6,15 @@ what is gone.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rreplay.core.canonical import canonical
 from rreplay.core.effects import EFFECTS, NO_KEY, SWEEPS, Kind
-from rreplay.core.frames import Command, Frame, unpack_part
+from rreplay.core.frames import Command, Frame, Run, unpack_part
 from rreplay.core.history import History
 from rreplay.core.partial import DEADLINES, suits_merge
+from rreplay.core.pops import pop_of
 from rreplay.core.writes import Key
 
 MOST_BYTES = 32 * 1024 * 1024  # of pushes, beyond which every list is replaced like any other key
@@ -49,6 +50,15 @@ def _size(elements: list[bytes]) -> int:
 
 def taken_in(frames: Iterable[Frame]) -> Taken:
     """What clients popped in these frames, the first of which began on an empty Redis."""
+    return _played(frames)[1]
+
+
+def left_by(frames: Iterable[Frame]) -> dict[Key, deque[bytes]]:
+    """The lists that such frames leave, where they do nothing but push and pop."""
+    return _played(frames)[0]
+
+
+def _played(frames: Iterable[Frame]) -> tuple[dict[Key, deque[bytes]], Taken]:
     lists: dict[Key, deque[bytes]] = {}
     unknown: set[Key] = set()
     taken: Taken = {}
@@ -56,7 +66,7 @@ def taken_in(frames: Iterable[Frame]) -> Taken:
     for _, db, command in _commands(frames):
         name, key = command[0].lower(), (db, command[1])
         if name in SWEEPS or size > MOST_BYTES:
-            break
+            return {}, taken
         if key in unknown or EFFECTS[name].kind is Kind.SIGNAL:
             continue
         if name in _PUSHES:
@@ -69,13 +79,39 @@ def taken_in(frames: Iterable[Frame]) -> Taken:
         else:
             unknown.add(key)
             size += _size([command[1]])
-    return taken
+    return {key: elements for key, elements in lists.items() if key not in unknown}, taken
+
+
+def pushes_in(
+    runs: Iterable[Run | None], only: Container[Key] | None = None
+) -> dict[Key, list[Command]] | None:
+    """Of the lists that these runs only push to and pop from. None if a run is missing, or they are many."""
+    pushes: dict[Key, list[Command]] = {}
+    others: set[Key] = set()
+    size = 0
+    for run in runs:
+        if run is None or size > MOST_BYTES:
+            return None
+        for command in run[1]:
+            name, key = command[0].lower(), (run[0], command[1])
+            if only is not None and key not in only:
+                continue
+            if name in _PUSHES:
+                pushes.setdefault(key, []).append(command)
+                size += _size(command[1:])
+            elif name == b"@pop" or (name == b"@census" and isinstance(command[2], list)):
+                pushes.setdefault(key, [])
+            elif name not in (b"@astray", b"@check", b"@census"):
+                others.add(key)
+            size += _size([key[1]])
+    return {key: commands for key, commands in pushes.items() if key not in others}
 
 
 @dataclass
 class OwnList:
     pushed: Counter[bytes] = field(default_factory=Counter)
     known: Counter[bytes] = field(default_factory=Counter)  # what the donor has that must not come from there
+    popped: int = 0  # at least
     unnamed: int = 0  # elements that moves brought
     newest_first: bool = False
     has_deadline: bool = False
@@ -83,18 +119,49 @@ class OwnList:
     def explains(self, elements: list[bytes]) -> bool:
         return (Counter(elements) - self.pushed).total() <= self.unnamed
 
+    def _older(self, theirs: list[bytes]) -> list[bytes]:
+        """The donor's elements that no client here has pushed, newest first."""
+        return _without(theirs if self.newest_first else theirs[::-1], self.known)
+
+    def rejoining(
+        self,
+        key: bytes,
+        theirs: list[bytes],
+        here: list[bytes],
+        pushed: Counter[bytes],
+        popped: int,
+        unseen: Counter[bytes],
+    ) -> list[Command] | None:
+        """For a list that an earlier attempt has copied, and that so lacks only the `unseen` pushes.
+
+        None if it was not copied, or if the pops here do not account for all else that it lacks.
+        """
+        copied = Counter(here) - pushed
+        copied_and_popped = popped - (pushed - Counter(here)).total()
+        absent = _without(self._older(theirs)[::-1], copied)
+        gone = Counter(absent) - unseen
+        if self.unnamed or gone.total() > copied_and_popped or not (copied or copied_and_popped):
+            return None
+        newer = _without(absent, gone)
+        return [[b"lpush" if self.newest_first else b"rpush", key, *newer]] if newer else []
+
     def joining(self, key: bytes, theirs: list[bytes], deadline_ms: int | None) -> list[Command]:
         """They commute with whatever clients push and pop meanwhile."""
-        known, older = self.known.copy(), []
-        for element in theirs if self.newest_first else reversed(theirs):
-            if known[element]:
-                known[element] -= 1
-            else:
-                older.append(element)
+        older = self._older(theirs)
         commands = [[b"rpush" if self.newest_first else b"lpush", key, *older]] if older else []
         if deadline_ms is not None and not self.has_deadline:
             commands.append([b"pexpireat", key, b"%d" % deadline_ms])
         return commands
+
+
+def _without(elements: list[bytes], unwanted: Counter[bytes]) -> list[bytes]:
+    left, kept = unwanted.copy(), []
+    for element in elements:
+        if left[element]:
+            left[element] -= 1
+        else:
+            kept.append(element)
+    return kept
 
 
 class OwnLists:
@@ -130,5 +197,7 @@ class OwnLists:
                 self._size += _size(command[2:])
             elif not suits_merge(name):
                 self.spoiled.add(key)
+            if pop := pop_of(command):
+                own.popped += pop[1] if name == b"@pop" else 1
             own.unnamed += name == b"@give"
             own.has_deadline = own.has_deadline or name in DEADLINES

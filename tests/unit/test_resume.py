@@ -28,7 +28,7 @@ def await_rings(monkeypatch, held, offered):
     """No more frames arrive, as on a full disk."""
     monkeypatch.setattr(resume, "_PATIENCE_S", 0)
     context = SimpleNamespace(
-        backlog=SimpleNamespace(last=lambda _: held), mesh=SimpleNamespace(reports=dict)
+        backlog=SimpleNamespace(last=lambda _: held, renamed=dict), mesh=SimpleNamespace(reports=dict)
     )
     try:
         asyncio.run(resume.await_rings(context, SEAL, {ORIGIN: offered}))
