@@ -9,17 +9,15 @@ from redis.crc import key_slot
 
 from rreplay.backlog.ring import RingView
 from rreplay.core.frames import covers
-from rreplay.core.seals import KEY_PREFIX, decode_seal
 from rreplay.lab import wait_until
-from rreplay.lab.contents import connect, pipelined
 from rreplay.lab.host import LOOPBACK
 from rreplay.store.own_keys import MAIN_KEY
 from tests.soak.workloads import TAGS
-from tests.soak.world import LINKS, wait_replicated
+from tests.soak.world import LINKS, seals_of, wait_replicated
 
 FAULTS = {}
 # Each ends in a full sync, where docs/guarantees.md lists faults of the product that are still open.
-RECOVERIES = ("empty_restart", "overflow", "two_failovers")
+RECOVERIES = ("overflow", "two_failovers")
 _LIVE_RINGS = 5  # one for each shard
 _FILL_BACKLOG = "for _ = 1, 8 do redis.call('publish', 'filler', string.rep('x', 16384)) end"  # leaves no key
 
@@ -58,9 +56,7 @@ def _tailed_master(site, chance):
         wait_replicated(site.redis)
         masters = site.masters()
         master = masters[int(place * len(masters))]
-        with connect(master) as connection:
-            reads = [("HGET", key, "seal") for key in master.admin.keys(KEY_PREFIX + b"*")]
-            seals = [decode_seal(seal) for seal in pipelined(connection, reads) if isinstance(seal, bytes)]
+        seals = seals_of(master)
         stream = master.admin.info("replication")["master_replid"]
         infos = [node.admin.info("replication") for node in getattr(site.redis, "nodes", [master])]
         start = max(

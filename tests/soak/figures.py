@@ -11,6 +11,7 @@ _USAGE = {
     "rings_kb": "Rings, KB",
     "other_files_kb": "Other files, KB",
     "origins": "Origins",
+    "seal_bytes": "Seal, bytes",
 }
 
 

@@ -39,12 +39,14 @@ class Op:
         return f"{' '.join(words)} -> {self.reply!r} ({self.start:.2f} s, {where}, {self.fate.name})"
 
 
-def settle_fates(ops, successors, current, read_by_agents, broken=()):
+def settle_fates(ops, successors, current, read_by_agents, broken=(), snapped=None):
     """Excuses the writes that are past both the end of a replaced stream and all that any ring holds of it.
 
     `successors` maps a stream to the one that took it over and the last offset that they share. `current`
     is the masters' streams now. `read_by_agents()` gives each stream's sorted ranges of offsets in any ring.
-    `broken` is the sites whose agents found that a stream did not go on.
+    `broken` is the sites whose agents found that a stream did not go on. A write in such a gap that
+    Redis then lost is excused too, unless a recovery had shipped its key: `snapped` has the last offset at
+    which one did, by stream and key.
     """
     by_stream = defaultdict(list)
     for op in ops:
@@ -64,6 +66,9 @@ def settle_fates(ops, successors, current, read_by_agents, broken=()):
             if op.dropped and op.offset > max([acknowledged[-1], *(each[-1][1] for each in ranges)]):
                 op.fate = Fate.EXCUSED
             op.unread = op.site in broken and not any(_holds(each, op.offset) for each in ranges)
+            shipped = any((snapped or {}).get((stream, op.key), 0) >= op.offset for stream in lineage)
+            if op.dropped and op.unread and not shipped:
+                op.fate = Fate.EXCUSED
 
 
 def _holds(ranges, offset):

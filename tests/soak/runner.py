@@ -6,11 +6,15 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 
-from rreplay.lab import Site, differences
+from redis import RedisError
+
+from rreplay.lab import Site, differences, dump
 from tests.soak.faults import FAULTS
+from tests.soak.growth import growth
 from tests.soak.history import settle_fates
 from tests.soak.service import Outage, hindrances
 from tests.soak.workloads import SESSION_S, WORKLOADS, Outcome, check
@@ -22,14 +26,6 @@ _LONGEST_GAP_S = 0.8
 _MEND_S = 10
 _MIGRATE_MS = 5000
 _CLOCK_READ_S = 0.1
-# How far the figures may rise above those of the first round. Caches, rings and the conflict log fill later.
-_GROWTH = {
-    "memory_mb": 96,
-    "peak_memory_mb": 128,
-    "handles": 64,
-    "rings_kb": 256 * 1024,
-    "other_files_kb": 128 * 1024,
-}
 
 
 @dataclass
@@ -57,6 +53,7 @@ class Soak:
     def run(self, seconds=math.inf, faults=math.inf):
         """Until either limit is reached, or a round has a finding."""
         result, began, self._goal = self.result, time.monotonic(), faults
+        self._began = began
         for client in self.world.clients.values():
             client.start()
         try:
@@ -95,6 +92,9 @@ class Soak:
         self.result.operations.update("unread" if op.unread else op.fate.name.lower() for op in ops)
         if findings:
             (self._directory / "history.pickle").write_bytes(pickle.dumps(ops))
+            with suppress(RedisError):
+                contents = {site.name: dump(site) for site in world.group}
+                (self._directory / "contents.pickle").write_bytes(pickle.dumps(contents))
         world.forget_erased()
         usage = self.result.usage[-1:]
         _say(f"round {self.result.rounds}: {len(ops)} operations, {len(findings)} findings, {usage}")
@@ -139,7 +139,7 @@ class Soak:
             logs = world.new_log_lines()
             broken = {agent.site for agent, lines in logs.items() if "does not go on" in "".join(lines)}
             streams = world.current_streams()
-            settle_fates(ops, world.successors, streams, world.read_by_agents, broken)
+            settle_fates(ops, world.successors, streams, world.read_by_agents, broken, world.snapped)
             syncs = [a.site for a, lines in logs.items() for line in lines if "starts a full sync" in line]
             self.result.full_syncs += len(syncs)
             # Sites can be equal for a moment while a mend is still on its way.
@@ -191,10 +191,8 @@ class Soak:
         return entry._replace(deadline=before) if drifted and self.result.faults["reshard"] else entry
 
     def _growth(self):
-        self.result.usage.append(usage := self.world.usage())
-        first = self.result.usage[0]
-        grown = [name for name, allowed in _GROWTH.items() if usage[name] > first[name] + allowed]
-        return [f"{name} grew from {first[name]} to {usage[name]}" for name in grown]
+        self.result.usage.append(self.world.usage() | {"seconds": round(time.monotonic() - self._began)})
+        return list(growth(self.result.usage))
 
 
 def _say(text):

@@ -6,6 +6,7 @@ import redis
 from rreplay.backlog.conflicts import Record, Side
 from rreplay.lab import Entry
 from tests.soak import workloads
+from tests.soak.growth import growth
 from tests.soak.history import Fate, Op, settle_fates
 from tests.soak.service import Outage, hindrances
 from tests.soak.workloads import Outcome
@@ -96,6 +97,13 @@ def test_only_a_write_in_a_gap_of_a_broken_stream_is_unread():
     assert [each.unread for each in ops] == [False, True, False, False]
 
 
+@pytest.mark.parametrize(("shipped_at", "fate"), [(15, Fate.EXCUSED), (28, Fate.KEPT)])
+def test_an_unread_write_that_redis_lost_is_excused_unless_a_recovery_had_shipped_it(shipped_at, fate):
+    ops = [op("add", offset=offset) for offset in (10, 20, 30)]
+    settle_fates(ops, {}, {"new"}, lambda: {"a": [(0, 10), (25, 30)]}, {"a"}, {("a", KEY): shipped_at})
+    assert [each.fate for each in ops] == [Fate.KEPT, fate, Fate.KEPT]
+
+
 @pytest.mark.parametrize(
     ("read", "logged", "right"), [(b"1", b"", True), (None, b"1", True), (None, b"3", False)]
 )
@@ -120,3 +128,20 @@ def test_only_its_own_redis_or_the_machine_may_hold_a_client_up(error, outages, 
     others = [op("add", site="b", start=11, end=11)] * served_elsewhere
     ops = [op("add", reply=error, fate=Fate.UNKNOWN, start=10, end=12), *others]
     assert (not list(hindrances(ops, outages))) == right
+
+
+@pytest.mark.parametrize(
+    ("memory", "old_origins", "flat"),
+    [
+        ([80, 100, 105, 104, 125, 106, 107], 10, True),
+        ([80, 100, 105, 104, 104, 106, 107], 30, False),
+        ([80, 91, 102, 113, 124, 135, 144], 10, False),
+    ],
+)
+def test_a_figure_may_rise_only_while_the_rings_fill(memory, old_origins, flat):
+    rest = dict.fromkeys(["peak_memory_mb", "handles", "rings_kb", "other_files_kb"], 1)
+    usage = [
+        rest | {"seconds": 40 + 130 * at, "memory_mb": mb, "old_origins": old_origins}
+        for at, mb in enumerate(memory)
+    ]
+    assert (not list(growth(usage))) == flat

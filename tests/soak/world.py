@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sys
+import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -12,8 +13,13 @@ import redis
 from rreplay.agent.budget import directory_size
 from rreplay.backlog import BacklogReader
 from rreplay.backlog.conflicts import ConflictLog
+from rreplay.core.frames import unpack_part
+from rreplay.core.retirement import began_ms
+from rreplay.core.seals import KEY_PREFIX, decode_seal, encode_seal
 from rreplay.lab import Cluster, Sentinel, wait_until
+from rreplay.lab.contents import connect, pipelined
 from tests.soak.clients import Client, note_successor
+from tests.soak.growth import WARM_S
 
 LINKS = [("cluster", "relay"), ("relay", "sentinel")]
 # Background repair could hide a fault, and the rings must reach their full size early in a run.
@@ -24,7 +30,7 @@ class World:
     def __init__(self, lab, seed, rate, without=None):
         servers = {"cluster": lab.cluster(3, 1), "relay": lab.redis(), "sentinel": lab.sentinel()}
         self.group = lab.sites(*servers, links=LINKS, redis=servers, settings=_SETTINGS, start=False)
-        self.successors, self.skew_s, self.erased = {}, 0.0, []
+        self.successors, self.skew_s, self.erased, self.snapped = {}, 0.0, [], {}
         self.clients = {site.name: Client(site, seed, rate, self.successors) for site in self.group}
         self._log_read, self._frames_read = Counter(), Counter()
         for site in self.group:
@@ -75,6 +81,7 @@ class World:
     def read_by_agents(self):
         """The stretches of each stream in the frames that are new since the last call."""
         read = defaultdict(list)
+        self.snapped.clear()
         for reader in (BacklogReader(d / "rings") for d in self._data_dirs() if (d / "rings").exists()):
             for origin in reader.origins():
                 for seq, _, frame in reader.scan(origin, self._frames_read[origin] + 1):
@@ -82,6 +89,9 @@ class World:
                         break  # damaged, so another agent's copy goes on from here
                     read[frame.replication_id].append((frame.start_offset, frame.end_offset))
                     self._frames_read[origin] = seq
+                    runs = (run for part in frame.parts for _, run in unpack_part(part))
+                    for key in (command[1] for run in runs for command in run if command[0] == b"@snap"):
+                        self.snapped[frame.replication_id, key] = frame.end_offset
         return {stream: sorted(ranges) for stream, ranges in read.items()}
 
     def new_log_lines(self):
@@ -94,6 +104,7 @@ class World:
     def usage(self):
         """The highest figures among the agents."""
         agents = self.group.agents
+        seals = [seal for site in self.group for master in site.masters() for seal in seals_of(master)]
         return {
             "memory_mb": max(agent.total_memory() for agent in agents) >> 20,
             "peak_memory_mb": max(agent.peak_memory() for agent in agents) >> 20,
@@ -101,7 +112,20 @@ class World:
             "rings_kb": max(directory_size(agent.data_dir / "rings") for agent in agents) >> 10,
             "other_files_kb": max(directory_size(agent.data_dir, ".ring") for agent in agents) >> 10,
             "origins": len(BacklogReader(self.survivor.data_dir / "rings").origins()),
+            "old_origins": max(map(_old_origins, seals)),
+            "seal_bytes": max(len(encode_seal(seal)) for seal in seals),
         }
+
+
+def seals_of(master):
+    with connect(master) as connection:
+        reads = [("HGET", key, "seal") for key in master.admin.keys(KEY_PREFIX + b"*")]
+        return [decode_seal(seal) for seal in pipelined(connection, reads) if isinstance(seal, bytes)]
+
+
+def _old_origins(seal):
+    cutoff_ms = (time.time() - WARM_S - 60) * 1000
+    return sum(began_ms(origin) < cutoff_ms for origin in seal.applied)
 
 
 def wait_replicated(servers):
