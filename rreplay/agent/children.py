@@ -240,7 +240,7 @@ class Children(Feature):
                 (task := self._running.pop(number)).cancel()
                 await asyncio.wait([task])
         for directory in list((self.context.config.data_dir / DIRECTORY).glob("[0-9]*")):
-            if directory.name not in map(str, self._children.keys() & {*self._running, *self._numbers()}):
+            if directory.name not in map(str, {*self._running, *self._numbers()}):
                 await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
 
     async def _everywhere(self, name: str, request: Any) -> list[Any]:

@@ -1,13 +1,13 @@
 """An agent whose shards are spread over several processes."""
 
-import json
 import os
 import re
 import signal
-from collections import Counter
+from itertools import product
 from pathlib import Path
 
 from cluster_kit import counting, holders
+from sync_kit import fill, report, wait_live
 
 from rreplay.lab import wait_until
 
@@ -38,7 +38,7 @@ def test_counters_stay_exact_through_killed_processes_and_a_change_of_their_numb
         assert a.agent.metric("rreplay_process_restarts_total") == 1
         assert a.agent.metric("rreplay_lease_held") == 3
         assert len({shard["holder"] for shard in a.agent.status()["shards"]}) == 3
-        assert len(next(iter(b.agent.status()["peers"].values()))["agents"]) == 1
+        assert len(b.agent.status()["peers"]["a"]["agents"]) == 1
 
         a.agent.signal(signal.SIGKILL)
         wait_until(lambda: all(map(has_ended, children(a.agent).values())))
@@ -54,25 +54,41 @@ def test_counters_stay_exact_through_killed_processes_and_a_change_of_their_numb
     assert "Traceback" not in a.agent.log()
 
 
-def test_commands_cover_the_shards_of_every_process(lab):
-    a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(3)}, settings={"processes": 3})
-    keys = {a.redis.master_of(key): key for key in map(str, range(20))}.values()
-    assert a.agent.cli("pause", "b").returncode == 0
-    for site in (b, a):
-        for key in keys:
-            site.client().set(key, site.name)
-    assert a.agent.cli("resume", "b").returncode == 0
+def test_conflicts_and_held_deletes_cover_the_shards_of_every_process(lab):
+    cluster = lab.cluster(2, args=("--repl-backlog-size", "16kb"))
+    a, b = group = lab.sites("a", "b", redis={"a": cluster}, settings={"processes": 2})
+    tags = {cluster.master_of(tag): tag for tag in "abcdef"}.values()
+    a.agent.ask("pause", "b")
+    for site, tag in product((b, a), tags):
+        site.client().set(tag, site.name)
+    a.agent.ask("resume", "b")
+    for tag in tags:
+        fill(b.client(), f"{{{tag}}}", 1500)
     group.wait_equal()
-    wait_until(lambda: a.agent.metric("rreplay_conflicts_total") == 3)
-    assert json.loads(a.agent.cli("conflicts", "--json").stdout)["total"] == 3
-    assert a.agent.cli("verify").returncode == 0
+    wait_until(lambda: a.agent.metric("rreplay_conflicts_total") == 2)
+    assert report(a, "conflicts")[1]["total"] == 2
 
-    with counting(group) as counters:
-        second = a.add_agent()
-        assert json.loads(a.agent.cli("handover", "--json").stdout)["shards"]
-        wait_until(lambda: Counter(holders(a).values()) == {second: 3})
-        # Its children would go on renewing their leases, and no write of theirs would leave the site.
-        second.signal(signal.SIGSTOP)
-        wait_until(lambda: a.agent.metric("rreplay_lease_held") == 3)
-        second.signal(signal.SIGCONT)
-    counters.check()
+    a.agent.stop()
+    for tag in tags:
+        a.client().delete(*(f"{{{tag}}}{n}" for n in range(1500)))
+        a.client().set(tag, bytes(300_000))
+    a.agent.start()
+    wait_until(lambda: a.agent.metric("rreplay_deletes_held") == 3000)
+    wait_live(a)
+    assert report(a, "sync", "--confirm-deletes", "--yes") == (0, {"deleted": 3000})
+    assert len(group.wait_equal()) == 2
+    assert a.agent.metric("rreplay_full_syncs_total", cause="resume") == 2
+
+
+def test_every_process_lets_go_at_a_handover_and_when_the_main_one_hangs(lab):
+    a, _ = group = lab.sites("a", "b", redis={"a": lab.cluster(2)}, settings={"processes": 2})
+    second = a.add_agent()
+    a.agent.ask("handover")
+    wait_until(lambda: set(holders(a).values()) == {second})
+    # Its child would go on renewing a lease, and no write of that shard would leave the site.
+    second.signal(signal.SIGSTOP)
+    for number in range(20):
+        a.client().incr(number)
+    wait_until(lambda: a.agent.metric("rreplay_lease_held") == 2)
+    second.signal(signal.SIGCONT)
+    assert [entry.value for entry in group.wait_equal().values()] == [b"1"] * 20
