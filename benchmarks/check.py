@@ -1,5 +1,6 @@
 """Compare every key of the sites after a run, in flat memory."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -41,7 +42,7 @@ def digest(site: Deployment, with_deadlines: bool, ignored: bytes = _MARKER) -> 
 
 
 def require_equal(sites: list[Deployment], with_deadlines: bool, withheld: bytes = b"") -> Digest:
-    """Reads once, the farthest site first, so a run that stopped its clock early gets no time to catch up.
+    """Reads every site once and at once, so a run that stopped its clock early gets no time to catch up.
 
     The last site must have all but the keys that start with `withheld`, if that is given.
     """
@@ -49,7 +50,8 @@ def require_equal(sites: list[Deployment], with_deadlines: bool, withheld: bytes
         *sites, last = sites
         if digest(last, with_deadlines) != digest(sites[0], with_deadlines, withheld):
             raise AssertionError(f"the last site differs from the first less its {withheld!r} keys")
-    digests = [digest(site, with_deadlines) for site in reversed(sites)]
+    with ThreadPoolExecutor(len(sites)) as pool:
+        digests = list(pool.map(lambda site: digest(site, with_deadlines), sites))
     if len(set(digests)) > 1:
-        raise AssertionError(f"the sites differ; they hold {[each.keys for each in reversed(digests)]} keys")
+        raise AssertionError(f"the sites differ; they hold {[each.keys for each in digests]} keys")
     return digests[0]
