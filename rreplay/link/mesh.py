@@ -25,6 +25,7 @@ from rreplay.link.stats import mesh_stats
 
 STATE_FILE = "mesh.state"
 ASK_TIMEOUT_S = 10.0
+_CONFIGURED_READ_ONLY = "read_only"
 
 
 class Mesh:
@@ -233,6 +234,7 @@ class Mesh:
                 topology = knowledge.topology
                 knowledge.gossip.review()
                 self._intake.reshape()
+            self._end_promotion()
             knowledge.gossip.flush()
             while knowledge.rewritten:
                 self._intake.choose(knowledge.rewritten.pop())
@@ -249,9 +251,17 @@ class Mesh:
 
     def _follow_config(self) -> None:
         self._knowledge.holds_back = self._config.ship_after_replicas > 0
-        if self._knowledge.promoted and not self._config.read_only:
-            self._knowledge.set_promoted(False)  # so that a later `read_only = true` counts again
+        self.announce(_CONFIGURED_READ_ONLY, self._config.read_only)
+        self._end_promotion()
         self._describe_self()
+
+    def _end_promotion(self) -> None:
+        """So that a later `read_only = true` counts again. An agent that still has it would stop shipping."""
+        knowledge, site = self._knowledge, self._config.site
+        if knowledge.promoted and not any(
+            value for node, _, value in knowledge.facts(_CONFIGURED_READ_ONLY) if node.site == site
+        ):
+            knowledge.set_promoted(False)
 
     def _describe_self(self) -> None:
         self._knowledge.describe_self(self._node(self.read_only))

@@ -88,3 +88,30 @@ def test_a_holder_that_reaches_no_peer_yields(lab):
         b.agent.restart()
         wait_until(lambda: list(holders(a).values()) == [standby])
     counters.check()
+
+
+def test_a_promotion_holds_until_no_agent_is_configured_read_only(lab):
+    a, b = group = lab.sites("a", "b", site_settings={"a": {"read_only": True}})
+    standby = a.add_agent()
+
+    def read_only():
+        return [agent["read_only"] for agent in a.agent.status()["topology"]["a"]["agents"].values()]
+
+    def reload(agent):
+        count = agent.log().count("reloaded")
+        agent.reload()
+        wait_until(lambda: agent.log().count("reloaded") > count)
+
+    a.agent.ask("promote")
+    wait_until(lambda: read_only() == [False, False])
+    a.configure(read_only=None)
+    reload(standby)
+    standby.ask("wait", {"site": "b", "timeout_s": 20})  # a call to the holder, behind the reload's gossip
+    a.client().set("kept", 1)
+    wait_until(lambda: b.client().get("kept"))
+
+    reload(a.agent)
+    group.barrier()
+    a.configure(read_only=True)
+    reload(a.agent)
+    wait_until(lambda: True in read_only())
