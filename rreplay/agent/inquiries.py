@@ -78,6 +78,7 @@ class Inquiries(Feature):
             yield {"site": site, "arrived": True, "position": position}
 
     def _has_applied(self, site: str, position: Position) -> bool:
+        position = self.context.backlog.retired.fold(position)
         reports = [report for report in self.context.mesh.reports().values() if report.site == site]
         return _is_every_slot([report.slots for report in reports]) and all(
             report.phase == "live"
