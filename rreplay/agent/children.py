@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,13 +19,26 @@ from msgspec.structs import replace
 from rreplay.agent.context import Context, agent_of, number_of
 from rreplay.agent.control import Command
 from rreplay.agent.feature import Feature
-from rreplay.agent.orders import COMMAND_CALL, DIRECTORY, SHARE_CALL, Orders, Sample, Share, write_orders
+from rreplay.agent.orders import (
+    COMMAND_CALL,
+    SHARE_CALL,
+    Orders,
+    Sample,
+    Share,
+    child_directories,
+    write_orders,
+)
 from rreplay.agent.placement import place, process_count
 from rreplay.agent.roster import Roster
+from rreplay.agent.share import silent_shard
 from rreplay.agent.term import Term
+from rreplay.backlog import BacklogReader
+from rreplay.backlog.ring import stored_origins
+from rreplay.core.frames import site_of
 from rreplay.errors import UserError
 from rreplay.link import CallError
 from rreplay.store.connection import Node
+from rreplay.store.topology import Seat
 
 _ASK_S = 1.0
 _ASK_UNREADY_S = 0.1
@@ -147,6 +161,7 @@ class Children(Feature):
         self.commands = {"sync.held": self._list_deletes, "sync.deletes": self._settle_deletes}
         self._own_commands, self._lock = own_commands, lock
         self._places: dict[str, int] = {}
+        self._seats: dict[str, Seat] = {}  # the last of each shard that is placed
         self._children: dict[int, _Child] = {}
         self._running: dict[int, asyncio.Task[None]] = {}
         self._placed = asyncio.Event()
@@ -160,6 +175,12 @@ class Children(Feature):
 
     def shares(self) -> list[Share]:
         return [child.share for child in self._children.values() if child.share]
+
+    def silent_shards(self) -> list[dict[str, Any]]:
+        places = self._places.items()
+        return [
+            silent_shard(name, self._seats[name]) for name, n in places if n and not self._children[n].share
+        ]
 
     def stalls(self) -> list[str]:
         silent = (self._children[n].name for n in sorted(self._numbers()) if not self._children[n].share)
@@ -183,6 +204,7 @@ class Children(Feature):
         """Sends each child its part of the roster, and returns that of the main process."""
         if roster.shards:
             self._place(roster)
+            self._seats = {name: roster.seats.get(name) or self._seats[name] for name in self._places}
         self.context.processes, self._roster = 1 + len(self._numbers()), roster
         self.send_orders()
         return self._part(roster, 0)
@@ -221,6 +243,8 @@ class Children(Feature):
         self._placed.set()
 
     async def run(self) -> None:
+        for directory in child_directories(self.context.config.data_dir):
+            self._take_frames(directory)  # before any worker starts, since its shard may have moved
         async with asyncio.TaskGroup() as tasks:
             while True:
                 self._placed.clear()
@@ -233,15 +257,29 @@ class Children(Feature):
                         await self._placed.wait()
 
     async def _dismiss_idle(self) -> None:
-        """The rings of a process without shards are only copies, and would take from the disk budget."""
+        """The rings of a process without shards would take from the disk budget."""
         for number in self._running.keys() - self._numbers():
             share = self._children[number].share
             if number not in self._numbers() and not (share and share.shards):
                 (task := self._running.pop(number)).cancel()
                 await asyncio.wait([task])
-        for directory in list((self.context.config.data_dir / DIRECTORY).glob("[0-9]*")):
-            if directory.name not in map(str, {*self._running, *self._numbers()}):
+        for directory in child_directories(self.context.config.data_dir):
+            if int(directory.name) not in {*self._running, *self._numbers()} and self._take_frames(directory):
                 await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
+
+    def _take_frames(self, directory: Path) -> bool:
+        """Those that a child made and had not passed on when it ended. False if the disk refuses them."""
+        backlog, rings = self.context.backlog, directory / "rings"
+        try:
+            for origin in stored_origins(rings) if rings.is_dir() else ():
+                if site_of(origin) == self.context.config.site:
+                    for seq, _, frame in BacklogReader(rings).scan(origin, backlog.last(origin) + 1):
+                        if frame is None or seq != backlog.last(origin) + 1:
+                            break
+                        backlog.append(frame)
+        except OSError:
+            return False
+        return True
 
     async def _everywhere(self, name: str, request: Any) -> list[Any]:
         """The replies of every process to one command."""

@@ -70,6 +70,7 @@ class Monitor(Feature):
         context, progress = self.context, self._progress
         site, stats, flows = context.config.site, context.mesh.stats(), progress.flows()
         shares = self._shares()
+        shards = [*(shard for share in shares for shard in share.shards), *self._children.silent_shards()]
         report = stats | {
             "format": FORMAT,
             "version": self._version,
@@ -78,7 +79,7 @@ class Monitor(Feature):
             "processes": context.processes,
             "uptime_s": time.monotonic() - self._started_at,
             "ready": self.ready,
-            "shards": sorted((s for share in shares for s in share.shards), key=lambda s: s["shard"]),
+            "shards": sorted(shards, key=lambda s: s["shard"]),
             "sync": {shard: entry for share in shares for shard, entry in share.sync.items()},
             "flows": flows,
             "rings": progress.rings(),

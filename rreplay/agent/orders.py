@@ -17,7 +17,7 @@ from rreplay.core.frames import Position
 
 SHARE_CALL = "process.share"
 COMMAND_CALL = "process.command"
-DIRECTORY = "processes"
+_DIRECTORY = "processes"
 
 Sample = tuple[str, tuple[tuple[str, str], ...]]
 """A metric's name and labels."""
@@ -46,7 +46,11 @@ class Share(Struct):
 
 
 def directory_of(config: Config, number: int) -> Path:
-    return config.data_dir / DIRECTORY / str(number)
+    return config.data_dir / _DIRECTORY / str(number)
+
+
+def child_directories(data_dir: Path) -> list[Path]:
+    return sorted(path for path in (data_dir / _DIRECTORY).glob("*") if path.name.isdecimal())
 
 
 async def write_orders(writer: asyncio.StreamWriter, orders: Orders) -> None:

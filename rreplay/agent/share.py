@@ -9,6 +9,8 @@ from rreplay.agent.process import Process
 from rreplay.agent.progress import Progress
 from rreplay.agent.term import Term
 from rreplay.core.frames import site_of
+from rreplay.core.reports import Report
+from rreplay.store.topology import Master, Seat
 
 _BLOCKED = {
     "gap": "the next ones have left every ring, so the keys that they wrote are being fetched",
@@ -37,23 +39,41 @@ def share_of(process: Process, progress: Progress) -> Share:
     )
 
 
+def silent_shard(name: str, seat: Seat) -> dict[str, Any]:
+    """For a shard whose process does not answer."""
+    return _row(Master(name, seat.node, seat.layout.owned, b""), "connecting")
+
+
 def _shard(process: Process, name: str, progress: Progress) -> dict[str, Any]:
     context, worker, term = process.context, process.fleet.workers[name], process.terms.get(name)
     report = term.report() if term else context.mesh.reports().get((context.config.site, name))
+    row = _row(worker.master, worker.state, worker.problem, report)
+    if term:
+        row |= {
+            "refusal": term.refusal,
+            "blocked": dict(term.merger.blocked),
+            "window": _window(term, progress),
+        }
+    return row
+
+
+def _row(
+    master: Master, state: str, problem: str | None = None, report: Report | None = None
+) -> dict[str, Any]:
     return {
-        "shard": name,
-        "master": str(worker.master.node),
-        "slots": worker.master.slots,
-        "state": worker.state,
-        "problem": worker.problem,
-        "holder": report.holder if report and worker.state in ("active", "standby") else None,
+        "shard": master.shard,
+        "master": str(master.node),
+        "slots": master.slots,
+        "state": state,
+        "problem": problem,
+        "holder": report.holder if report and state in ("active", "standby") else None,
         "phase": report.phase if report else None,
         "origin": report.origin if report else None,
         "seq": report.seq if report else None,
         "applied": report.applied if report else {},
-        "refusal": term.refusal if term else None,
-        "blocked": dict(term.merger.blocked) if term else {},
-        "window": _window(term, progress) if term else None,
+        "refusal": None,
+        "blocked": {},
+        "window": None,
     }
 
 

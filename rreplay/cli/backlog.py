@@ -196,23 +196,33 @@ def check(
     json: JsonOption = False,
 ) -> None:
     """Read every frame and verify its checksum. Exits with 1 if any is damaged."""
-    reader = _reader(config, data_dir)
-    origins, rings = _origins(reader, origin), reader.describe()
-    results: list[dict[str, Any]] = [
-        {
-            "origin": name,
-            "frames": rings[name].last - rings[name].first + 1,
-            "damaged": list(reader.check(name)),
-        }
-        for name in origins
-    ]
+    from rreplay.agent.orders import child_directories
+    from rreplay.cli.entries import origins_named
+
+    main = _reader(config, data_dir)
+    _origins(main, origin)
+    children = [path for path in child_directories(main.directory.parent) if (path / "rings").is_dir()]
+    readers = {0: main} | {int(path.name): _reader(config, path) for path in children}
+    results: list[dict[str, Any]] = []
+    for process, reader in readers.items():
+        names, rings = origins_named(reader, origin), reader.describe()
+        results += (
+            {
+                "origin": name,
+                "process": process,
+                "frames": rings[name].last - rings[name].first + 1,
+                "damaged": list(reader.check(name)),
+            }
+            for name in names
+        )
     if json:
         print_json({"rings": results})
     else:
         rows = (
-            (r["origin"], r["frames"], len(r["damaged"]), min(r["damaged"], default=None)) for r in results
+            (r["origin"], r["process"], r["frames"], len(r["damaged"]), min(r["damaged"], default=None))
+            for r in results
         )
-        print_table(("origin", "frames", "damaged", "first damaged"), rows)
+        print_table(("origin", "process", "frames", "damaged", "first damaged"), rows)
     if any(result["damaged"] for result in results):
         raise UserError(
             "frames are damaged; the agent fetches those that it needs from others, but check the disk"

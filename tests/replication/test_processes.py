@@ -6,10 +6,12 @@ import signal
 from itertools import product
 from pathlib import Path
 
-from cluster_kit import counting, holders
+from cluster_kit import counting, full_syncs, holders
 from sync_kit import fill, report, wait_live
 
 from rreplay.lab import wait_until
+
+SMALL_BACKLOG = ("--repl-backlog-size", "16kb")
 
 
 def children(agent):
@@ -39,13 +41,17 @@ def test_counters_stay_exact_through_killed_processes_and_a_change_of_their_numb
         assert a.agent.metric("rreplay_lease_held") == 3
         assert len({shard["holder"] for shard in a.agent.status()["shards"]}) == 3
         assert len(b.agent.status()["peers"]["a"]["agents"]) == 1
-
-        a.agent.signal(signal.SIGKILL)
-        wait_until(lambda: all(map(has_ended, children(a.agent).values())))
-        a.configure(processes=2)
-        a.agent.start()
-        counters.wait_for_more()
     counters.check()
+
+    clients = [site.client() for site in group]
+    for client, number in product(clients, range(50)):
+        client.incr(number)
+    a.agent.signal(signal.SIGKILL)
+    wait_until(lambda: not a.agent.running and all(map(has_ended, children(a.agent).values())))
+    a.configure(processes=2)
+    a.agent.start()
+    counters.check()
+    assert clients[1].mget(range(50)) == [b"2"] * 50
     wait_until(lambda: os.listdir(a.agent.data_dir / "processes") == ["1"])
     a.agent.signal(signal.SIGTERM)
     wait_until(lambda: not a.agent.running)
@@ -54,8 +60,29 @@ def test_counters_stay_exact_through_killed_processes_and_a_change_of_their_numb
     assert "Traceback" not in a.agent.log()
 
 
+def test_frames_that_only_a_child_has_outlive_its_removal(lab):
+    cluster = lab.cluster(2, args=SMALL_BACKLOG)
+    a, b = group = lab.sites("a", "b", redis={"a": cluster}, settings={"processes": 2})
+    [address] = [shard["master"] for shard in a.agent.status()["shards"] if "." in shard["holder"]]
+    tag = next(tag for tag in "abcdef" if address.endswith(f":{cluster.master_of(tag).port}"))
+    a.agent.signal(signal.SIGSTOP)
+    with cluster.master_of(tag).client(single_connection_client=True) as client:
+        client.incr(tag)
+        for _ in range(2):  # the second pushes the increment out of Redis's backlog
+            client.set(f"{{{tag}}}filler", bytes(300_000))
+            assert client.wait(1, 30_000) == 1
+    a.agent.kill()
+    assert {ring["process"] for ring in report(a, "backlog", "check")[1]["rings"]} >= {1}
+    a.configure(processes=1)
+    a.agent.start()
+    group.wait_equal()
+    assert b.client().get(tag) == b"1"
+    assert not full_syncs(group)
+    wait_until(lambda: not os.listdir(a.agent.data_dir / "processes"))
+
+
 def test_conflicts_and_held_deletes_cover_the_shards_of_every_process(lab):
-    cluster = lab.cluster(2, args=("--repl-backlog-size", "16kb"))
+    cluster = lab.cluster(2, args=SMALL_BACKLOG)
     a, b = group = lab.sites("a", "b", redis={"a": cluster}, settings={"processes": 2})
     tags = {cluster.master_of(tag): tag for tag in "abcdef"}.values()
     a.agent.ask("pause", "b")
