@@ -27,7 +27,7 @@ from rreplay.agent.verification import Verification
 from rreplay.backlog.index import KeyIndex
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.batch import Batch
-from rreplay.core.frames import Origin, site_of
+from rreplay.core.frames import Origin, is_sibling, site_of
 from rreplay.core.slots import shared_slots
 from rreplay.errors import UserError
 from rreplay.link.calls import CallError
@@ -188,9 +188,16 @@ class Recovery(Feature):
     def _diagnose(self, term: Term) -> bool:
         if standing.stranger(_groups(term), self._peers(term), self._winners().values()):
             term.tail.facts[RECOVERY] = JOIN
-        elif "gap" in term.merger.blocked.values() and gaps(self.context, term):
+        elif "gap" in term.merger.blocked.values() and self._needs_donor(term):
             term.tail.facts[RECOVERY] = GAP
         return RECOVERY in term.tail.facts
+
+    def _needs_donor(self, term: Term) -> bool:
+        """Not for a gap in another shard's frames, which the next term leaves behind."""
+        missing = gaps(self.context, term)
+        if siblings := {origin for origin in missing if is_sibling(origin, term.tail.origin)}:
+            term.tail.reopen()
+        return len(missing) > len(siblings)
 
     def _winners(self) -> dict[str, str]:
         return {site: named for site, named in self.context.mesh.announcements(_WINNER).items() if named}
@@ -287,7 +294,7 @@ class Recovery(Feature):
             _groups(term), self._peers(term), self._winners().values()
         ):
             facts[RECOVERY] = JOIN
-        elif facts[RECOVERY] == GAP and not gaps(self.context, term):
+        elif facts[RECOVERY] == GAP and not self._needs_donor(term):
             _forget_recovery(facts)
 
     def _go_live(self, term: Term) -> None:

@@ -30,6 +30,10 @@ _MOST_UNREAD = 30  # fewer than the listener keeps marks of
 _FULL_READ_BYTES = 200_000
 
 
+class Reopen(Exception):
+    """Ends a term whose positions are out of date, but not the lease."""
+
+
 class Tail:
     def __init__(
         self,
@@ -52,6 +56,7 @@ class Tail:
         self._deadlines = Deadlines(context.backlog, shard.dialect.vendor == "valkey")
         self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
         self._unreviewed: tuple[Stretch, bytes] | None = None  # for when a review is cut short
+        self.await_events: Callable[[], Awaitable[None]] | None = None  # of the stream read so far
         self.may_ship: Callable[[], bool] = lambda: True  # false while its master may have been replaced
         self.orphaned = False  # its master takes no more seals
         self._known, self._began = known, time.monotonic()
@@ -96,6 +101,10 @@ class Tail:
         """The next `check` raises it, which is between two batches."""
         self.interruption = error
         self._wake()
+
+    def reopen(self) -> None:
+        if not self.interruption:
+            self.interrupt(Reopen())
 
     def check(self) -> None:
         error, self.interruption = self.replica.error or self.interruption, None
@@ -189,6 +198,8 @@ class Tail:
             if self._unreviewed and self._unreviewed[0] is stretch:
                 verdicts = self._unreviewed[1]  # its events are spent
             elif self.orphaned:
+                if self.await_events:
+                    await self.await_events()
                 verdicts = self.judge.last_verdicts(stretch)
             else:
                 heard = stretch.seal.nonce in self._heard

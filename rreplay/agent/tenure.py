@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from msgspec.structs import replace
+
 from rreplay.agent import refill
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.diagnosis import RECOVERY, REFILL, diagnose
@@ -25,13 +27,13 @@ from rreplay.agent.resume import (
     seal_that_arrived,
 )
 from rreplay.agent.saved_seal import SavedSeal
-from rreplay.agent.tail import Tail
+from rreplay.agent.tail import Reopen, Tail
 from rreplay.agent.term import Term
 from rreplay.backlog.rows import DiskRows
 from rreplay.core import holdings, rewind, seals
 from rreplay.core.batch import Batch
 from rreplay.core.capture import Capture
-from rreplay.core.frames import Position, site_of
+from rreplay.core.frames import Position, is_sibling, site_of
 from rreplay.core.holdings import Holding
 from rreplay.core.ledger import Server
 from rreplay.core.merger import Merger
@@ -50,10 +52,6 @@ _BUSY_S = 0.01
 _MOST_OVERLAPS = 8
 
 log = logging.getLogger(__name__)
-
-
-class _Renamed(Exception):
-    """Origins were retired. It ends a term, whose positions all have the old names."""
 
 
 class Tenure:
@@ -111,7 +109,7 @@ class Tenure:
             judge = Judge(connection, listener, seal.facts.get("totals", "") if seal else "")
             capture = Capture(start.checkpoint, context.rules, await shard.key_specs(), shard.is_cluster)
             tail = Tail(context, shard, start, capture, judge, self._wake.set, seal)
-            tail.may_ship = self._may_ship
+            tail.may_ship, tail.await_events = self._may_ship, listener.catch_up
             tail.review = self._resharding.review if shard.is_cluster else None
             connection.on_close = lambda: tail.interrupt(connection.error)
             listener.connection.on_close = lambda: tail.interrupt(listener.connection.error)
@@ -136,10 +134,10 @@ class Tenure:
                 holding = self._renamed(holding)
                 names = dict(backlog.retired.totals)
                 term = terms[self._name] = await self._open_term(holding, rows)
-                backlog.on_retire.append(self._end_term)
-                stack.callback(backlog.on_retire.remove, self._end_term)
+                backlog.on_retire.append(self._tail.reopen)
+                stack.callback(backlog.on_retire.remove, self._tail.reopen)
                 if names != backlog.retired.totals:
-                    self._end_term()
+                    self._tail.reopen()
                 try:
                     begun(term)
                     async with asyncio.TaskGroup() as tasks:
@@ -151,25 +149,24 @@ class Tenure:
                         tasks.create_task(term.run())
                 except* Rearranged:
                     holding = self._resharding.rearrange(term)
-                except* _Renamed:
+                except* Reopen:
                     holding = Holding(term.master.slots, term.merger.applied, term.merger.restart_floor)
                 finally:
                     del terms[self._name]
 
-    def _end_term(self) -> None:
-        if not self._tail.interruption:
-            self._tail.interrupt(_Renamed())
-
     def _renamed(self, holding: Holding) -> Holding:
         backlog, tail = self._context.backlog, self._tail
-        if isinstance(tail.interruption, _Renamed):
+        if isinstance(tail.interruption, Reopen):
             tail.interruption = None
         if tail.origin in backlog.retired:
             raise ConnectionError("its epoch has been retired, since this host's clock was far behind")
         if _LOGGED_FACT in tail.facts:
             tail.facts[_LOGGED_FACT] = json.dumps(backlog.renamed(json.loads(tail.facts[_LOGGED_FACT])))
         self._resharding.rename()
-        return holding.renamed(backlog.renamed)
+        holding = holding.renamed(backlog.renamed)
+        # Another shard's frames never run here, so those that have left the rings are not missed.
+        gone = {o: backlog.first(o) - 1 for o in backlog.origins() if is_sibling(o, tail.origin)}
+        return replace(holding, applied=holding.applied | holdings.furthest([holding.applied, gone]))
 
     async def _prepare(self, stored: Stored | None) -> Holding:
         context, shard, tail = self._context, self._shard, self._tail

@@ -82,6 +82,7 @@ class Worker:
         self._confirmed_at: dict[Address, float] = {}  # when each was last looked up as the master
         self._resharding = Resharding(context, name, survey)
         self._saved = SavedSeal(context.config.data_dir / "shards" / name)
+        self._watched: Seal | None = None  # the holder's, while this agent stood by
         self._called = asyncio.Event()
         self._retiring = False
 
@@ -158,7 +159,7 @@ class Worker:
             self.state = "starting"
             stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
-            seal = stored.seal if stored else (former and former.newest_seal) or self._saved.load()
+            seal = stored.seal if stored else self._remembered(former, info)
             all_framed = await self._part_with_former(stored, info, began)
             if seal:
                 await self._await_frames(seal, info, connection)
@@ -181,6 +182,14 @@ class Worker:
                         async with asyncio.timeout(1):
                             await shard.release()
                 raise
+
+    def _remembered(self, former: Tail | None, info: dict[str, str]) -> Seal | None:
+        """The newest seal known, for a master that has none."""
+        known = [(former and former.newest_seal) or self._saved.load()]
+        # One that was only watched may be a little old, so the same stream cannot go on from it.
+        if self._watched and self._watched.checkpoint.replication_id != info["master_replid"]:
+            known.append(self._watched)
+        return max(filter(None, known), key=lambda seal: seal.timestamp, default=None)
 
     async def _await_frames(self, seal: Seal, info: dict[str, str], connection: Connection) -> None:
         heads: Position = {}
@@ -220,6 +229,7 @@ class Worker:
         self.state, self.problem, self.floor = "standby", None, stored.seal.floor if stored else {}
         self.master = self.master._replace(slots=self.seat.layout.owned)
         if stored:
+            self._watched = stored.seal
             self._rivals.release(self.master.shard, stored.seal)
         self._drop_tail()
 

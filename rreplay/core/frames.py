@@ -102,6 +102,11 @@ def shard_of(origin: Origin) -> str:
     return origin.rpartition("/")[0]
 
 
+def is_sibling(origin: Origin, other: Origin) -> bool:
+    """Whether they are of two shards of one site."""
+    return site_of(origin) == site_of(other) and shard_of(origin) != shard_of(other)
+
+
 def covers(position: Mapping[Origin, int], other: Mapping[Origin, int]) -> bool:
     return all(position.get(origin, 0) >= seq for origin, seq in other.items())
 

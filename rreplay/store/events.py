@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
+from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,6 +13,7 @@ Events = Counter[tuple[int, bytes, Verdict]]
 _Keys = dict[bytes, list[bytes]]  # by channel: in a storm, counts would take four times the memory
 
 _MOST_MARKS = 32
+_PONG_S = 0.5
 _SETTING = "notify-keyspace-events"
 _MOST_DIGITS = 10
 _VERDICTS = {b"expired": Verdict.EXPIRED, b"evicted": Verdict.EVICTED, b"hexpired": Verdict.EXPIRED}
@@ -50,7 +52,7 @@ class Listener:
         self._opened = False  # by a batch that has yet to close
         self.enabled = False  # whether Redis is known to have been sending them
         self._complete = False
-        self._patterns = 0
+        self._patterns = self._pongs = 0
         self._marked: dict[bytes, _Keys | None] = {}
         self._arrived = asyncio.Event()
         connection.on_message = self._on_message
@@ -75,8 +77,23 @@ class Listener:
                     del self._marked[next(iter(self._marked))]
             case [b"psubscribe", *_]:
                 self._patterns += 1
+            case [b"pong", _]:
+                self._pongs += 1
+                self._arrived.set()
             case Exception():
                 self._arrived.set()
+
+    async def catch_up(self) -> None:
+        """Without a batch's mark, only an answer shows that no event is still on its way, or was lost."""
+        pongs = self._pongs
+        with suppress(OSError):
+            async with asyncio.timeout(_PONG_S):
+                if self._complete:
+                    self.connection.send("PING")
+                while self._complete and self._pongs == pongs and not self.connection.error:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+        self._complete = self._complete and self._pongs > pongs
 
     def unclaimed(self) -> Events | None:
         """The events that no batch has taken, for a master that runs no more batches."""

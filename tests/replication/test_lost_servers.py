@@ -137,3 +137,19 @@ def test_a_host_that_was_lost_with_its_master_brings_back_only_what_the_standby_
     a.agent.start()
     wait_until(lambda: b.client().get("count") != b"1")
     assert group.wait_equal()[0, b"count"].value == b"11"
+
+
+def test_a_standby_brings_back_no_deleted_key_from_a_replica_that_never_got_a_seal(lab):
+    servers = lab.sentinel()
+    master, [replica] = servers.master(), servers.replicas()
+    master.admin.set("deleted", 1)
+    wait_until(lambda: replica.admin.exists("deleted"))
+    cut_off(replica, master)
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    a.add_agent()
+    group.wait_equal()
+    b.client().delete("deleted")
+    group.wait_equal()
+    a.agent.kill()
+    servers.kill_master()
+    assert group.wait_equal() == {}
