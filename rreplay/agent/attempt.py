@@ -27,7 +27,7 @@ from rreplay.backlog.index import KeyIndex
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY
-from rreplay.core.frames import Position, shard_of, site_of
+from rreplay.core.frames import Position, is_sibling, shard_of, site_of
 from rreplay.core.holdings import furthest, nearest
 from rreplay.core.writes import Key
 from rreplay.link.calls import CallError
@@ -329,7 +329,11 @@ class Attempt:
             # Frames that count as applied from now on, but whose writes neither copy has.
             had = {} if self.kind == REFILL else self._start
             after = {o: max(header.position.get(o, 0), had.get(o, 0)) for o in final}
-            until = {o: seq for o, seq in final.items() if seq > after[o] and not _is_sibling(o, copy.source)}
+            until = {
+                o: seq
+                for o, seq in final.items()
+                if seq > after[o] and not is_sibling(o, copy.source.report.origin)
+            }
             await self._await_frames(until)
             lists = copy.lists.catch_up(after, until, pushes) if copy.lists else set()
             for rows in self._index.between(after, until):
@@ -379,6 +383,7 @@ class Attempt:
         await changes.find(self._now_ms, self._may_have_evicted, self.to_fetch)
         await changes.settle_overwritten()
         await changes.renew()
+        await changes.name_pushes(self._start)
 
     async def _infer_deletes(self, missing: KeyTable) -> None:
         """An eviction, a flush that does not replicate and a refused write leave keys missing too."""
@@ -431,18 +436,12 @@ class Attempt:
             self._progress.keys_shipped += len(self._to_pull)
 
 
-def _is_sibling(origin: str, source: Source) -> bool:
-    """Another shard of the donor's site, which writes none of this image's keys."""
-    report = source.report
-    return site_of(origin) == report.site and shard_of(origin) != shard_of(report.origin)
-
-
 def _furthest(sources: list[Source], reach: bool = False) -> Position:
     """A shard's own image says how far its frames are covered; its siblings' images hold none of them."""
     shards = {shard_of(source.report.origin) for source in sources}
     found: Position = {}
     for source in sources:
         for origin, seq in (source.header.reach if reach else source.header.position).items():
-            if not (_is_sibling(origin, source) and shard_of(origin) in shards):
+            if not (is_sibling(origin, source.report.origin) and shard_of(origin) in shards):
                 found[origin] = max(seq, found.get(origin, 0))
     return found

@@ -8,16 +8,21 @@ from xxhash import xxh3_64_intdigest
 
 from rreplay import rdb
 from rreplay.agent.copying import Copy, touched
+from rreplay.agent.list_merge import runs_between
 from rreplay.agent.term import Term
 from rreplay.backlog.index import EXPIRED, OVERWROTE, RENEWED, REPLACED
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY, SWEEPS
-from rreplay.core.frames import Command, Frame, unpack_part
+from rreplay.core.frames import Command, Frame, Position, unpack_part
+from rreplay.core.writes import Key
 from rreplay.repair.losers import read_deadlines, read_values
+from rreplay.repair.own_lists import pushes_in, unread_push
 from rreplay.repair.pace import Pace
 
 _LOOKED_BACK_COMMANDS = 2_000_000  # for each origin
+_LOOKED_BACK_FRAMES = 10_000  # likewise, for pushes
+_MOST_BUSY_LISTS = 200
 _SAME, _CHANGED, _UNKNOWN = range(3)  # in the low bits of a timestamp, so that the latest write's is kept
 _OUTCOMES = 4
 _NO_STRING = -1
@@ -113,6 +118,29 @@ class Changes:
                 ]
                 await term.submit(partial(self._noting, db, notes, term.flushes))
             await self._pace.rest()
+
+    async def name_pushes(self, start: Position) -> None:
+        """In a snapshot alone, a consumer elsewhere could not tell new jobs from those that it has taken."""
+        copy, term, own = self._copy, self._term, self._term.tail.origin
+        busy = pushes_in(runs_between(term, start, copy.source.header.reach)) or {}
+        keys = [key for key in busy if copy.to_ship.find(key[0], [key[1]]) and not copy.large.is_huge(*key)]
+        if not (keys := keys[:_MOST_BUSY_LISTS]):
+            return
+        values = [value for db, key in keys for value in await read_values(term.master.node, db, [key])]
+        await term.submit()  # the frames now have every write that those values show
+        only = set(keys)
+        before, since = dict[Key, list[Command]](), dict[Key, list[Command]]()
+        for origin, last in dict(term.merger.applied).items():
+            for seq in range(last, max(0, last - _LOOKED_BACK_FRAMES), -1):
+                if (frame := term.merger.window.frame(origin, seq)) is None:
+                    break
+                for found, pushes in (pushes_in(term.merger.window.select(frame).runs, only) or {}).items():
+                    (since if origin == own else before).setdefault(found, []).extend(pushes)
+                await self._pace.rest()
+        for db, name, payload, _ in values:
+            elements = rdb.list_elements(payload) if rdb.payload_type(payload) == "list" else []
+            if push := unread_push(name, elements, before.get((db, name), []), since.get((db, name), [])):
+                await term.submit(partial(self._noting, db, [push], term.flushes))
 
     def _noting(self, db: int, notes: list[Command], flushes: int) -> Batch:
         batch = Batch()

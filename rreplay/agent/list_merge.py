@@ -28,6 +28,15 @@ Entry = tuple[bytes, bytes, int | None]
 _Counts = tuple[Counter[bytes], int] | None
 
 
+def runs_between(term: Term, after: Position, until: Position) -> Iterable[Run | None]:
+    """Of other origins' frames. None stands for a frame that is not here."""
+    window = term.merger.window
+    for origin in until.keys() - {term.tail.origin}:
+        for seq in range(after.get(origin, 0) + 1, until[origin] + 1):
+            frame = window.frame(origin, seq)
+            yield from window.select(frame).runs if frame else [None]
+
+
 class ListMerge:
     def __init__(
         self, term: Term, source: Source, refill: Refill, taken: Taken, copied_from: Position | None
@@ -48,14 +57,6 @@ class ListMerge:
                 self._own.hear([frame])
             else:
                 self._own.give_up()
-
-    def _runs(self, after: Position, until: Position) -> Iterable[Run | None]:
-        """Of other origins' frames. None stands for a frame that is not here."""
-        merger = self._term.merger
-        for origin in until.keys() - {self._term.tail.origin}:
-            for seq in range(after.get(origin, 0) + 1, until[origin] + 1):
-                frame = merger.window.frame(origin, seq)
-                yield from merger.ledger.selector.select(frame).runs if frame else [None]
 
     def replaced(self, db: int, keys: Iterable[bytes]) -> None:
         """What clients pushed to these keys so far is not here any more."""
@@ -81,7 +82,7 @@ class ListMerge:
     def catch_up(self, after: Position, until: Position, batch: Batch) -> set[Key]:
         """For frames that the image lacks. Returns the lists that need only the pushes put in the batch."""
         self._hear()
-        pushes = pushes_in(self._runs(after, until)) or {}
+        pushes = pushes_in(runs_between(self._term, after, until)) or {}
         keys = [key for key in pushes if self._source.scope.select(key[0], [key[1:]])]
         keys = sorted(set(keys) - self._own.spoiled, key=lambda key: key not in self._own.lists)
         for key in (keys := keys[:_MOST_LATE_LISTS]):
@@ -109,7 +110,7 @@ class ListMerge:
             return set()
         newer = None
         if self._copied_from is not None:
-            runs = self._runs(self._copied_from, self._source.header.position)
+            runs = runs_between(self._term, self._copied_from, self._source.header.position)
             newer = pushes_in(runs, {(db, key) for key in keys})
         here = await self._read(db, keys, _READS if newer is not None else 1)
         barred, batch, merged = _barred(mine, db, keys), Batch(), set()

@@ -107,6 +107,22 @@ def pushes_in(
     return {key: commands for key, commands in pushes.items() if key not in others}
 
 
+def unread_push(
+    key: bytes, elements: list[bytes], before: list[Command], since: list[Command]
+) -> Command | None:
+    """What clients pushed to a list while no agent read the stream, given the pushes before and since."""
+    names = {push[0].lower() for push in (*before, *since)}
+    if not before or len(names) != 1:
+        return None
+    name = names.pop()
+    older, newer = (Counter(element for push in pushes for element in push[2:]) for pushes in (before, since))
+    oldest_first = elements if name == b"rpush" else elements[::-1]
+    # Those ahead of every known element are older than the frames that were looked at.
+    start = next((at for at, element in enumerate(oldest_first) if element in older), 0)
+    unread = _without(oldest_first[start:], older + newer)
+    return [name, key, *unread] if unread else None
+
+
 @dataclass
 class OwnList:
     pushed: Counter[bytes] = field(default_factory=Counter)

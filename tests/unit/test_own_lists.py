@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from rreplay.repair.own_lists import OwnList, pushes_in
+from rreplay.repair.own_lists import OwnList, pushes_in, unread_push
 
 
 def words(text):
@@ -30,3 +30,17 @@ def test_only_lists_with_nothing_but_pushes_and_pops_can_catch_up():
     commands = [words(text) for text in ("RPUSH a 1", "@pop a L 1", "@pop b L 1", "RPUSH c 1", "del c")]
     assert pushes_in([(0, commands)]) == {(0, b"a"): commands[:1], (0, b"b"): []}
     assert pushes_in([(0, commands), None]) is None
+
+
+@pytest.mark.parametrize(
+    ("elements", "before", "unread"),
+    [
+        ("ancient known new1 new2 since", "RPUSH k known", "rpush k new1 new2"),
+        ("new since", "RPUSH k popped", "rpush k new"),
+        ("new2 new1 known ancient", "LPUSH k known", "lpush k new1 new2"),
+        ("ancient known since", "RPUSH k known", None),
+    ],
+)
+def test_unread_pushes_are_those_behind_a_known_element_that_no_frame_has(elements, before, unread):
+    since = [[words(before)[0], b"k", b"since"]]
+    assert unread_push(b"k", words(elements), [words(before)], since) == (unread and words(unread))
