@@ -1,9 +1,14 @@
 """Measures of what an operator does or waits for. Only rreplay has these."""
 
+import contextlib
+import shutil
 import time
+from functools import partial
+
+import redis
 
 from benchmarks import workloads
-from benchmarks.load import TIMEOUT, send_all
+from benchmarks.load import TIMEOUT, marker, send_all
 from benchmarks.measures import MILLION, Result
 from benchmarks.steps import (
     barrier,
@@ -15,8 +20,8 @@ from benchmarks.steps import (
     quiet_since,
     settle_and_check,
 )
-from benchmarks.systems import System
-from rreplay.lab import Agent
+from benchmarks.systems import Rreplay, System
+from rreplay.lab import Agent, Cluster, Server
 
 _DRIFT = """
 redis.set_repl(redis.REPL_NONE)
@@ -105,6 +110,50 @@ def restart(system: System, scale: float, peer_away: bool) -> Result:
     _timed(source, "resume", destination.site)
     settle_and_check(system)
     return Result(seconds)
+
+
+def failover(system: System, scale: float) -> Result:
+    """Seconds from a replica's promotion until writes cross both ways, at the slower of the two sites."""
+    loads = make_loads(system, workloads.mixed, int(100_000 * scale))
+    link(system)
+    send_all(loads)
+    seconds = {}
+    for number, site in enumerate(system.sites):
+        assert isinstance(site, Cluster)
+        quiet_since(system)
+        [replica] = site.replicas(master := system.masters[number][0])
+        master.kill()
+        poll(system, replica.is_master)
+        started, system.masters[number][0] = time.perf_counter(), replica
+        for writer, reader in (system.masters, system.masters[::-1]):
+            key = marker(f"marker:{time.monotonic_ns()}", 0, len(writer))
+            poll(system, partial(_try_to_set, writer[0], key))
+            poll(system, partial(reader[0].admin.exists, key))
+        seconds[f"site {number}"] = time.perf_counter() - started
+    settle_and_check(system)
+    return Result(max(seconds.values()), seconds)
+
+
+def _try_to_set(master: Server, key: str) -> bool:
+    with contextlib.suppress(redis.exceptions.ClusterDownError):
+        return bool(master.admin.set(key, 1))
+    return False
+
+
+def takeover(system: System, scale: float) -> Result:
+    """Seconds from the loss of an agent with its disk until a write crosses through its standby."""
+    assert isinstance(system, Rreplay)
+    loads = make_loads(system, workloads.mixed, int(100_000 * scale))
+    link(system)
+    holder = system.agents.pop(0)
+    system.agents.append(system.group[holder.site].add_agent())
+    send_all(loads)
+    quiet_since(system)
+    holder.kill()
+    started = time.perf_counter()
+    shutil.rmtree(holder.data_dir)
+    barrier(system)
+    return Result(time.perf_counter() - started, digest=check(system))
 
 
 def commands(system: System, scale: float) -> Result:

@@ -97,6 +97,8 @@ ROWS = [
     Row("drain-10m", o.drain, versus="mixed", agents_only=True),
     Row("restart-full", partial(o.restart, peer_away=False), "s", shape=_SMALL_RINGS, agents_only=True),
     Row("restart-behind", partial(o.restart, peer_away=True), "s", agents_only=True),
+    Row("failover", o.failover, "s", 2, True, shape=Shape(shards=3, replicas=1), agents_only=True, runs=3),
+    Row("takeover", o.takeover, "s", 5, True, agents_only=True, runs=3),
     Row("repair", o.repair, agents_only=True),
     Row("commands", o.commands, "s max", shape=_BOTH, agents_only=True),
     *(

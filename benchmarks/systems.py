@@ -17,6 +17,7 @@ from rreplay.lab.network import Network
 class Shape:
     sites: int = 2
     shards: int = 1
+    replicas: int = 0  # of each shard
     chain: bool = False  # otherwise a full mesh
     all_write: bool = False
     proxied: bool = False  # counts bytes, at some cost in CPU
@@ -174,7 +175,10 @@ class KeyDB(System):
 
 
 def _deployments(lab: Lab, shape: Shape) -> list[Deployment]:
-    return [lab.cluster(shape.shards) if shape.shards > 1 else lab.redis() for _ in range(shape.sites)]
+    if shape.shards == 1:
+        return [lab.redis() for _ in range(shape.sites)]
+    options = ["--cluster-node-timeout", 1500] if shape.replicas else []
+    return [lab.cluster(shape.shards, shape.replicas, options) for _ in range(shape.sites)]
 
 
 SYSTEMS: list[type[System]] = [Native, Rreplay, RedisShake, KeyDB]
