@@ -174,6 +174,8 @@ class Attempt:
             sources.append(source)
             header = source.header
             header.position, header.reach = map(context.backlog.renamed, (header.position, header.reach))
+            # A client's write to a key that has been copied must be later than what the copy had.
+            context.clock.observe(header.timestamp_us, wall_us())
         reached = _furthest(sources)
         if self.kind == GAP and all(reached.get(o, 0) < seq for o, seq in wanted.items()):
             raise CallError("no reachable site has applied the frames that are missing here")
@@ -314,18 +316,13 @@ class Attempt:
             raise CallError("Redis was flushed again")
 
     async def _adopt_position(self, copies: list[Copy]) -> None:
-        context, origin, reached = (
-            self._context,
-            self._term.tail.origin,
-            _furthest([c.source for c in copies]),
-        )
+        origin, reached = self._term.tail.origin, _furthest([c.source for c in copies])
         final = {
             o: max(self._start.get(o, 0), reached.get(o, 0)) for o in {*self._start, *reached} - {origin}
         }
         pushes = Batch()
         for copy in copies:
             header, scope = copy.source.header, copy.source.scope
-            context.clock.observe(header.timestamp_us, wall_us())
             # Frames that count as applied from now on, but whose writes neither copy has.
             had = {} if self.kind == REFILL else self._start
             after = {o: max(header.position.get(o, 0), had.get(o, 0)) for o in final}
@@ -361,6 +358,8 @@ class Attempt:
             settled, wrong = await copy.lists.finish(copy.mine, [copy.raced, self.to_fetch])
             self.to_fetch.add([(db, key, 0, 0) for db, key in wrong])
         for db, keys in copy.mine.pages():
+            if heard and self.kind in (NEW, REFILL):  # a snapshot would claim writes that this copy lacks
+                copy.to_ship.remove(db, self.to_fetch.find(db, keys))
             shipped, raced = copy.to_ship.find(db, keys), copy.raced.find(db, keys)
             keys = [key for key in keys if key != NO_KEY and key not in shipped and (db, key) not in settled]
             if self.kind == GAP:
@@ -379,7 +378,6 @@ class Attempt:
         reach = {o: seq for o, seq in header.reach.items() if o != origin}
         await self._fill(copy.theirs, copy.source.scope, self._start, reach)
         copy.own_seq, copy.reason = header.position.get(origin, 0), "recovery"
-        self._context.clock.observe(header.timestamp_us, wall_us())
         await changes.find(self._now_ms, self._may_have_evicted, self.to_fetch)
         await changes.settle_overwritten()
         await changes.renew()

@@ -45,7 +45,7 @@ class ListMerge:
         self._term, self._source, self._refill, self._seq = term, source, refill, refill.since
         self._copied_from, self._flushes = copied_from, term.flushes
         self._own = OwnLists(source.header.position.get(term.tail.origin, 0), taken)
-        self._disputed = set(source.header.disputed)
+        self._disputed = {key for key in source.header.disputed if source.scope.select(key[0], [key[1:]])}
         self._arrived: set[Key] = set()  # of the disputed
         self._own.spoiled.update(source.header.unsettled)
 
