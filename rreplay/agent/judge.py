@@ -15,7 +15,7 @@ def _totals(info: dict[str, str]) -> str:
 
 
 def _alike(stretch: Stretch, of_keys: Verdict, of_fields: Verdict) -> bytes:
-    return bytes(of_keys if db >= 0 else of_fields for db, _ in stretch.lone_deletes())
+    return bytes(of_keys if db >= 0 else of_fields for db, _ in stretch.each_lone_delete())
 
 
 class Judge:
@@ -37,10 +37,12 @@ class Judge:
         events = await self._listener.until(stretch.seal.nonce) if heard else None
         if events is None:
             verdicts = _alike(stretch, *await self._blind_verdicts())
-        elif events:
-            verdicts = judge_by_events(stretch.lone_deletes(), events)
-        else:
+        elif not events:
             return bytes([Verdict.DELETED]) * stretch.unjudged
+        elif events.are_expiries_of(stretch.each_lone_delete()):
+            return bytes([Verdict.EXPIRED]) * stretch.unjudged
+        else:
+            verdicts = judge_by_events(stretch.lone_deletes(), events.counted())
         return self._shipped(verdicts)
 
     def _shipped(self, verdicts: bytes) -> bytes:

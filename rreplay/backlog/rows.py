@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import cast
 
 import msgpack
 import msgspec
 
+from rreplay.backlog.spill import Spill
 from rreplay.core.coalesce import Placed, by_key
 from rreplay.core.frames import Command
 from rreplay.core.writes import Stamp
@@ -21,7 +23,7 @@ _CHUNK = 8  # commands that are stored together
 _FRAME_SHIFT = 28  # a chunk's id is its frame's, and then the place of its first command
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE;
-PRAGMA cache_size = -16000; PRAGMA auto_vacuum = FULL;
+PRAGMA cache_size = -4000; PRAGMA auto_vacuum = FULL;
 CREATE TABLE frames (id INTEGER PRIMARY KEY, timestamp INTEGER, stamp BLOB);
 CREATE TABLE chunks (id INTEGER PRIMARY KEY, commands BLOB);
 CREATE TABLE writes (hash INTEGER, chunk INTEGER, PRIMARY KEY (hash, chunk)) WITHOUT ROWID;
@@ -42,6 +44,7 @@ class DiskRows:
         self._connection: sqlite3.Connection | None = None
         self._stamp = functools.lru_cache(maxsize=4096)(self._read_stamp)
         self._count = 0
+        self._spill = Spill(path.parent)
         self._purge_at = 0
         self._newest_us = 0
         path.unlink(missing_ok=True)
@@ -71,7 +74,7 @@ class DiskRows:
 
     def find(self, db: int, keys: Collection[bytes]) -> Iterator[tuple[bytes, Stamp, list[Placed] | None]]:
         wanted = set(keys)
-        rows = self._database.execute(_FIND, (_hashes(wanted),)).fetchall() if self._count and wanted else []
+        rows = self._database.execute(_FIND, (_hashes(wanted),)) if self._count and wanted else []
         for frame, chunks in groupby(rows, lambda row: row[0] >> _FRAME_SHIFT):
             their_db, stamp = self._stamp(frame)
             first = frame << _FRAME_SHIFT
@@ -84,6 +87,9 @@ class DiskRows:
             large = {command[1] for _, command in found if command[0] == _NOT_COPIED}
             for key, placed in by_key(found).items():
                 yield key, stamp, None if key in large else placed
+
+    def spilled(self, command: Command) -> Command:
+        return cast(Command, self._spill.keep(command))
 
     def _read_stamp(self, frame: int) -> tuple[int, Stamp]:
         [packed] = self._database.execute("SELECT stamp FROM frames WHERE id = ?", (frame,)).fetchone()

@@ -16,9 +16,9 @@ from rreplay.core.steps import SETTLED, Moment, Step
 from rreplay.core.window import Window
 from rreplay.core.writes import Conflict, Floor, Key, Write
 
-MOST_UNSETTLED = 10_000  # beyond this, no more frames are taken until mends catch up
+MOST_UNSETTLED = 5000  # beyond this, no more frames are taken until mends catch up
 
-_MOST_RESTING = 10_000
+_MOST_RESTING = 4000
 _MOST_UNCHECKED = 1000
 _WORK_PER_BATCH = 4000  # in writes compared
 _WORK_PER_KEY = 10

@@ -10,6 +10,7 @@ from rreplay.core.pops import counted_pop, pop_of
 from rreplay.core.writes import Key
 
 _DIGEST_BYTES = 40
+_QUEUES = ("list", "zset")
 _OF_KNOWN_LENGTH = frozenset({b"lpush", b"rpush", b"@pop"})
 
 
@@ -30,9 +31,6 @@ def length_in(probed: bytes) -> int:
     return int(probed[_DIGEST_BYTES:])
 
 
-_QUEUES = ("list", "zset")
-
-
 def guards_for(runs: Iterable[Run], can_count: bool) -> dict[Key, Guard]:
     runs = list(runs)
     touched: dict[Key, list[Command]] = {}
@@ -51,14 +49,12 @@ def guards_for(runs: Iterable[Run], can_count: bool) -> dict[Key, Guard]:
 
 
 def _guard(commands: list[Command], can_count: bool) -> Guard | None:
-    names = {command[0].lower() for command in commands if not counted_pop(command)}
-    counts = can_count and names <= _OF_KNOWN_LENGTH and any(map(counted_pop, commands))
-    pops = [pop_of(command) for command in commands if counts or not counted_pop(command)]
-    if len(pops) < len(commands):
+    """For one key's commands. Only pops at one end can do with a look at that end."""
+    others = {command[0].lower() for command in commands if not counted_pop(command)}
+    counts = any(map(counted_pop, commands))
+    if counts and not (can_count and others <= _OF_KNOWN_LENGTH):
         return Guard(b"", 0)
-    if names == {b"@group"}:
+    if others == {b"@group"}:
         return None  # a new entry lies above every id that these can name
-    ends = {pop[0] if pop else b"" for pop in pops}
-    if len(ends) > 1 or ends == {b""}:
-        return Guard(b"", 0, counts)
-    return Guard(ends.pop(), sum(pop[1] for pop in pops if pop), counts)
+    ends, elements = zip(*(pop_of(command) or (b"", 0) for command in commands), strict=True)
+    return Guard(ends[0], sum(elements), counts) if len(set(ends)) == 1 else Guard(b"", 0, counts)

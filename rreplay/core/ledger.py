@@ -329,7 +329,7 @@ class Ledger:
             history = histories[key]
             self.contests.touch(history)
             for index, command in placed:
-                write = stamp.write(index, command)
+                write = stamp.write(index, self.window.kept(command))
                 history.add(write, self.conflicts)
                 sources = command[2] if command[0] in READS_OTHER_KEYS else ()
                 doubtful = any(source in histories for source in sources)
@@ -341,7 +341,8 @@ class Ledger:
                 if write.kind is Kind.CENSUS or command[0] in (b"@want", b"@expired"):
                     self.contests.unanswered.setdefault((db, key), dict(self.applied))
                 if not doubtful:
-                    result[index] = history.admit(write, self.now_ms)
+                    admitted = history.admit(write, self.now_ms)
+                    result[index] = command if admitted is write.command else admitted
                 elif write.kind is Kind.ADD:  # a merge, which would take in another copy of its source here
                     history.lacking = history.must_check = True
         return [command for command in result if command]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rreplay.core.effects import Kind
 from rreplay.core.frames import Command, Position, site_of
 from rreplay.core.history import defused
 from rreplay.core.writes import Conflict, Floor, Write
@@ -22,6 +23,8 @@ class Moment(NamedTuple):
     def runnable(self, write: Write) -> Command:
         if write.command[0] == b"@hexpired":
             return [b"hdel", *write.command[1:]]
+        if write.kind is Kind.PUSH:
+            return list(write.command)  # a history may keep it on disk
         return write.command if self.is_own(write) else defused(write.command, self.now_ms)
 
 

@@ -3,7 +3,7 @@
 from rreplay.core.canonical import Canonical
 from rreplay.core.effects import Kind
 from rreplay.core.frames import Command, Origin
-from rreplay.core.history import History, is_trim
+from rreplay.core.history import History, defused, is_trim
 from rreplay.core.steps import Moment, Step, is_deadline
 from rreplay.core.writes import Conflict, Write
 
@@ -34,12 +34,9 @@ def install(
     history.astray, history.in_step = len(writes) < len(later), not disputed
     history.mending = len(history.ran), set()
     lost = _undone(history, right, census, writes, moment)
-    writes = [
-        census._replace(command=[b"@restore", *census.command[1:4]]),
-        *writes,
-        *filter(is_deadline, right.rest),
-    ]
-    return Step([[b"@lift", key, top], *map(moment.runnable, writes), [b"@lower", key]], lost=lost)
+    writes += filter(is_deadline, right.rest)
+    restore = defused([b"@restore", *census.command[1:4]], moment.now_ms)
+    return Step([[b"@lift", key, top], restore, *map(moment.runnable, writes), [b"@lower", key]], lost=lost)
 
 
 def _undone(

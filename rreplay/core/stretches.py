@@ -60,9 +60,12 @@ class Stretch:
         return sum(chunk.unjudged for chunk in self.chunks)
 
     def lone_deletes(self) -> list[tuple[int, bytes]]:
+        return list(self.each_lone_delete())
+
+    def each_lone_delete(self) -> Iterator[tuple[int, bytes]]:
         """The database is complemented where the key does not go: for fields, and for an arrival's mark."""
         commands = self.unjudged_commands()
-        return [(~db if table.is_of_fields(c) or is_arrival(c) else db, c[1]) for db, c in commands]
+        return ((~db if table.is_of_fields(c) or is_arrival(c) else db, c[1]) for db, c in commands)
 
     def unjudged_commands(self) -> Iterator[tuple[int, Command]]:
         return (

@@ -20,6 +20,8 @@ from rreplay.core.slots import shared_slots
 from rreplay.core.writes import Floor, Stamp, Write
 
 _READ_COMMANDS = 1_000_000  # about a second's work, and a tenth of what their rows would take
+_LONG_PUSH = 32
+_PUSHES = frozenset({b"lpush", b"LPUSH", b"rpush", b"RPUSH"})
 _KEYLESS = frozenset({b"@function", b"@run"})
 _CLASSES = {
     spelling: b"incr" if name == b"incrby" else name
@@ -42,6 +44,9 @@ class Rows(Protocol):
     def add(self, stamp: Stamp, db: int, commands: Sequence[Command]) -> None: ...
     def find(self, db: int, keys: Collection[bytes]) -> Iterator[tuple[bytes, Stamp, list[Placed] | None]]:
         """None stands for commands that were too large to copy."""
+
+    def spilled(self, command: Command) -> Command:
+        """A stand-in that can be read like the command, but not run."""
 
     def forget(self, timestamp: int) -> None: ...
     def clear(self) -> None: ...
@@ -165,8 +170,12 @@ class Window:
                 if placed is None:
                     commands = dict(self._selection(stamp.origin, stamp.seq).runs).get(db, [])
                     placed = by_key(enumerate(commands), (key,)).get(key, [])
-                found[key] += [stamp.write(index, command) for index, command in placed]
+                found[key] += [stamp.write(index, self.kept(command)) for index, command in placed]
         return found
+
+    def kept(self, command: Command) -> Command:
+        """For a history. A long push's elements are seldom looked at, and would fill the memory."""
+        return self._rows.spilled(command) if len(command) > _LONG_PUSH and command[0] in _PUSHES else command
 
     def write_rows(self, before_us: int | None = None, at_most: int | None = None) -> bool:
         """Index frames on disk. True if the limit on commands left some for later."""

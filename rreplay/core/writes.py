@@ -13,6 +13,9 @@ Key = tuple[int, bytes]
 """A database and a key in it."""
 
 
+_NAMES = {spelling: spelling.lower() for spelling in EFFECTS}
+
+
 class Stamp(NamedTuple):
     timestamp: int
     origin: Origin
@@ -26,7 +29,17 @@ class Stamp(NamedTuple):
     def write(self, index: float, command: Command) -> "Write":
         timestamp, origin, seq, seen = self
         effect = EFFECTS[command[0]]
-        return Write((timestamp, origin, index), origin, seq, seen, command, effect.kind, effect)
+        fields = (
+            (timestamp, origin, index),
+            origin,
+            seq,
+            seen,
+            command,
+            _NAMES[command[0]],
+            effect.kind,
+            effect,
+        )
+        return tuple.__new__(Write, fields)  # spares a call in Python
 
     def has_seen(self, position: Mapping[Origin, int]) -> bool:
         own = self.origin
@@ -39,17 +52,13 @@ class Write(NamedTuple):
     seq: int
     seen: Position
     command: Command
+    name: bytes  # in lower case
     kind: Kind
     effect: Effect
 
     @property
     def timestamp(self) -> int:
         return self.order[0]
-
-    @property
-    def name(self) -> bytes:
-        name: bytes = self.command[0].lower()
-        return name
 
     @property
     def stamp(self) -> Stamp:

@@ -68,7 +68,7 @@ def test_the_listener_outlives_a_look_alike_event_and_gives_up_when_dropped(lab)
         for channel in ("__keyevent@0__:x__:expired", f"__keyevent@{'1' * 5000}__:expired"):
             assert server.admin.publish(channel, "key") == 1
         server.admin.spublish("own", "second")
-        assert await listener.until(b"second") == {}
+        assert (await listener.until(b"second")).counted() == {}
         assert listener.unclaimed() is None  # what came before the first mark was not heard
         assert await listener.until(b"first") is None
         assert listener.unclaimed() == {}
@@ -100,6 +100,9 @@ def test_an_expiry_counts_once_if_it_came_before_a_batch_and_not_at_all_inside_o
         # The agent ends the first key itself, for which Redis sends no event. The second expires on a read.
         ended = [b"@expired", b"before", b"%d" % 2**50]
         run_batch("second", ended, [b"set", b"inside", b"1", b"PXAT", b"1"], [b"incr", b"inside"])
-        assert await listener.until(b"second") == {(0, b"before", Verdict.EXPIRED): 1}
+        heard, delete = await listener.until(b"second"), (0, b"before")
+        assert heard.counted() == {(*delete, Verdict.EXPIRED): 1}
+        assert heard.are_expiries_of([delete])
+        assert not any(map(heard.are_expiries_of, ([], [delete, delete], [(1, b"before")], [(0, b"inside")])))
 
     asyncio.run(listen())

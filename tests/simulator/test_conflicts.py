@@ -72,3 +72,10 @@ def test_an_increment_that_fails_only_once_merged_is_logged(runner, before, turn
     exists, found = partitioned(runner, before, *turns, read="EXISTS n")
     assert exists
     assert {line.lower() for line in found} == (lost or {"hset n f 1", "hincrby n f 2"})
+
+
+def test_long_pushes_that_a_history_keeps_on_disk_run_again_whole(runner):
+    jobs = [str(n) for n in range(100)]
+    turns = f"SET list text; DEL list; RPUSH list {' '.join(jobs[:50])}", f"RPUSH list {' '.join(jobs[50:])}"
+    left, _ = partitioned(runner, "RPUSH list old", *turns, read="LRANGE list 0 -1")
+    assert sorted(left, key=int) == [job.encode() for job in jobs]
