@@ -30,6 +30,7 @@ def type_of(content: Content) -> str:
 
 def adopt(history: History, right: Canonical) -> Step | None:
     """None if the key must be replayed."""
+    queue = history.queue
     start, key = right.start, history.key
     if (
         not start
@@ -64,10 +65,10 @@ def adopt(history: History, right: Canonical) -> Step | None:
     if (payload or history.displaced) and (need - have).total() > sum(map(_taken, takes)):
         return None
 
-    history.ran, history.conformed, history.owed = [start, *kept], None, []
-    history.astray |= any(w.kind is Kind.TAKE and w.order not in has_run for w in right.rest)
-    history.owes_census |= bool(takes) or (family == "list" and mine != expected)
-    history.in_step = history.displaced = False
+    history.ran, queue.conformed, queue.owed = [start, *kept], None, []
+    queue.astray |= any(w.kind is Kind.TAKE and w.order not in has_run for w in right.rest)
+    queue.owes_census |= bool(takes) or (family == "list" and mine != expected)
+    queue.in_step = history.displaced = False
     commands: list[Command] = []
     if extra := list((have - need).elements()):
         commands.append([b"@drop", key, b"1", extra, b"0"] if family == "list" else [b"zrem", key, *extra])

@@ -38,8 +38,8 @@ def _size(content: Content) -> int:
 
 def _has_conformed(history: History, before: Write | None) -> bool:
     """To a new census, and with no request for the key to answer besides."""
-    census = history.conformed
-    if census is None or census is before or history.owes_census:
+    census = history.queue.conformed
+    if census is None or census is before or history.queue.owes_census:
         return False
     return all(write.command[0] != b"@want" for write in history.writes)
 
@@ -128,11 +128,11 @@ class Contests:
     def note_strays(self, batch: Batch, applied: Position) -> None:
         """Other sites must know of a skipped pop before this site's next, and until it is made good."""
         for key, history in self._in_flight.items():
-            if not history.astray:
-                history.said_astray = False
+            if not history.queue.astray:
+                history.queue.said_astray = False
                 self.strays.pop(key, None)
-            elif not history.said_astray:
-                history.said_astray = True
+            elif not history.queue.said_astray:
+                history.queue.said_astray = True
                 batch.notes.add(history.db, [b"@astray", history.key])
                 self.strays.pop(key, None)
                 self.strays[key] = dict(applied)
@@ -218,7 +218,7 @@ class Contests:
 
     def _plan_key(self, batch: Batch, history: History, moment: Moment, now_us: int) -> None:
         db, key = history.db, history.key
-        conformed = history.conformed
+        conformed = history.queue.conformed
         step = next_step(history, moment)
         history.content = None
         self._lost += step.lost
@@ -234,7 +234,7 @@ class Contests:
         history.rested_us = now_us + max(rest_us, backoff_us)
         answered = step.note and step.note[0] in (b"@census", b"@snap")
         # A wait for a snapshot may be one for stability. Any other ends by itself, in a census.
-        stalls = step.waiting and not history.waiting_since_us
+        stalls = step.waiting and not history.queue.waiting_since_us
         owes = step.waiting and not stalls and _is_asked_for(history, moment)
         if step is SETTLED or (step.waiting and not owes) or answered or _has_conformed(history, conformed):
             self.unanswered.pop((db, key), None)

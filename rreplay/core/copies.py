@@ -33,10 +33,10 @@ class _Copy(NamedTuple):
 
 def _copy_under(own: Write, history: History, ordered: list[Write]) -> _Copy:
     """What the key held here when a client made that write."""
-    if own.order not in history.ran_before:
+    if own.order not in history.expiry.ran_before:
         then = living_for(own, ordered)
         return _Copy(then.has_base, then.writes)
-    ran, length = history.ran_before[own.order]
+    ran, length = history.expiry.ran_before[own.order]
     start, rest = since_reset(ran[:length])
     if start and start.kind is Kind.SNAPSHOT:
         then = living_for(start, ordered)
@@ -79,7 +79,11 @@ def doom(history: History, moment: Moment) -> Command | None:
     ordered = sorted(history.writes, key=by_order)
     now = living(ordered)
     counted = [write for write in now.writes if write.name in INCREMENTS and moment.is_own(write)]
-    if all(notice.name == b"@emptied" for notice in now.ended) or not counted or history.doomed is counted[0]:
+    if (
+        all(notice.name == b"@emptied" for notice in now.ended)
+        or not counted
+        or history.expiry.doomed is counted[0]
+    ):
         return None
     if any(is_deadline(write) or write is now.overwrite for write in now.writes):
         return None
@@ -90,5 +94,5 @@ def doom(history: History, moment: Moment) -> Command | None:
         or any(is_deadline(write) and write.concurrent(counted[-1]) for write in ordered)
     ):
         return None
-    history.doomed = counted[0]
+    history.expiry.doomed = counted[0]
     return [b"@doom", history.key, b"%d" % (moment.now_ms + _GHOST_LIFE_MS)]

@@ -179,3 +179,10 @@ def narrowed(command: Command, keep: Callable[[Cell], bool]) -> Command | None:
         return None
     width = effect.width
     return command[:2] + [part for i in kept for part in command[2 + i * width : 2 + (i + 1) * width]]
+
+
+def defused(command: Command, now_ms: int) -> Command:
+    """Another site's deadline that has passed would end writes which that site never saw.
+    Its notice will follow, and ends only the right ones."""
+    deadline = deadline_of(command)
+    return without_deadline(command) if deadline is not None and deadline <= now_ms else command

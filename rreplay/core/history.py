@@ -6,11 +6,13 @@ from typing import Any
 
 from rreplay.core import leftovers
 from rreplay.core.canonical import MARKS, RESETS, WHOLE, by_order, canonical, without_revived
-from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, is_doom, narrowed, without_deadline
+from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, defused, is_doom, narrowed
 from rreplay.core.frames import Command, Origin
 from rreplay.core.lanes import Lanes, Strays, trusted
 from rreplay.core.pops import counted_pop
-from rreplay.core.writes import Conflict, Floor, Order, Write
+from rreplay.core.states import ExpiryState, QueueState
+from rreplay.core.winners import Winners
+from rreplay.core.writes import Conflict, Floor, Write
 
 _EXACT = frozenset({b"set", b"del", b"incr", b"incrby", b"@expired", b"@function"})
 """Conflicts among these leave nothing for the digest check to find."""
@@ -45,30 +47,8 @@ class History:
     due_us: int = 0
     rested_us: int = 0
 
-    # Expiry
-    outlived: bool = False  # another site's notice found a copy here that was not due
-    held: list[Write] = field(default_factory=list)  # made on a copy that has expired here
-    held_until_ms: int = 0
-    doomed: Write | None = None  # the increment for which the agent set a deadline
-    # For a client's renewal or increment, a list that starts with what had run, and how far.
-    ran_before: dict[Order, tuple[list[Write], int]] = field(default_factory=dict)
-    _deadline: bytes = b""  # as the script last found it
-    _tentative: tuple[int, bool] = (0, False)  # the length of the mend in flight, and `lacking` before it
-
-    # Queues
-    in_step: bool = True  # a queue is in the order that its next pop expects
-    astray: bool = False  # it skipped a pop or kept its own order, and no census has mended that
-    said_astray: bool = False
-    waiting_since_us: int = 0
-    owes_census: bool = False
-    owed: list[Write] = field(default_factory=list)  # moves and replacements whose element never arrived
-    left: leftovers.Left = field(default_factory=dict)  # of the pushes that a new start ran over
-    trims: list[Write] = field(default_factory=list)  # of a stream, skipped and not yet made up for
-    undone_until: Order = (0, "", 0)  # the last own write to a stream that was logged as undone
-    conformed: Write | None = None
-    depth: int = 0  # how much more of a long list the next census shows
-    disordered: bool = False  # it failed to take a census's order, maybe deeper than later ones reach
-    buried: int = 0  # the elements pushed by writes that were forgotten before the list settled
+    expiry: ExpiryState = field(default_factory=ExpiryState)
+    queue: QueueState = field(default_factory=QueueState)
     content: Content | None = None  # as of the last probe, with its fingerprint
     fingerprint: bytes = b""  # empty if the probe read only a stream's top id
     # Of a mend in flight that `ran` will not show: the length of `ran` before it, and what it removes.
@@ -76,10 +56,8 @@ class History:
 
     # Indexes of `writes`
     strays: Strays = field(init=False)
-    _top: Write | None = field(init=False)
-    _assigned: dict[tuple[str, Cell], Write] = field(init=False)
+    _winners: Winners = field(init=False)
     _last: dict[Origin, Write] = field(init=False)
-    _last_change: dict[Origin, Write] = field(init=False)
     _census: Write | None = field(init=False)
     _family: str = field(init=False)
     _implied: Write | None = field(init=False)
@@ -90,9 +68,9 @@ class History:
         self._forget()
 
     def _forget(self) -> None:
-        self._top = self._census = self._implied = None
-        self._assigned, self._last, self._last_change, self._notices, self.strays = {}, {}, {}, {}, {}
-        self._family, self._lanes = "", Lanes()
+        self._census = self._implied = None
+        self._last, self._notices, self.strays = {}, {}, {}
+        self._family, self._lanes, self._winners = "", Lanes(), Winners()
 
     def load(self, writes: list[Write]) -> None:
         """Start from writes that are known to have settled."""
@@ -102,7 +80,7 @@ class History:
             self.add(write)
         start, rest, census = canonical(self.writes)
         self.ran = [start, *rest] if start else rest
-        self.conformed, self.in_step = census, True
+        self.queue.conformed, self.queue.in_step = census, True
 
     def _usable(self, writes: list[Write]) -> list[Write]:
         """A summary is no start once writes that it does not cover are forgotten. It is stable by
@@ -119,7 +97,9 @@ class History:
             ran = self.since_reset()[1]
             newer = [write for write in self.writes if not write.within(floor.position)]
             self.load(without_revived(newer, self.writes) if self._notices else newer)
-            self.ran_before = {k: v for k, v in self.ran_before.items() if k[0] > floor.timestamp}
+            self.expiry.ran_before = {
+                k: v for k, v in self.expiry.ran_before.items() if k[0] > floor.timestamp
+            }
             # With fewer notices in sight, other writes may look dead. What has run stays what it is.
             start, kept = self.since_reset()[0], {write.order for write in self.writes}
             self.ran = [*([start] if start else []), *(write for write in ran if write.order in kept)]
@@ -133,7 +113,7 @@ class History:
     def reopen(self, floor: Floor, writes: list[Write]) -> None:
         """Take in the settled writes between this lower floor and the one until now."""
         older = sorted((write for write in writes if write.within(self.floor.position)), key=by_order)
-        newer, ran, conformed, in_step = self.writes, self.ran, self.conformed, self.in_step
+        newer, ran, conformed, in_step = self.writes, self.ran, self.queue.conformed, self.queue.in_step
         self.floor = floor
         self.load(older)
         for write in newer:
@@ -141,7 +121,7 @@ class History:
         if self.mending:
             self.mending = self.mending[0] + len(self.ran), self.mending[1]
         self.ran += ran
-        self.conformed, self.in_step = conformed or self.conformed, in_step
+        self.queue.conformed, self.queue.in_step = conformed or self.queue.conformed, in_step
 
     def since_reset(self) -> tuple[Write | None, list[Write]]:
         return since_reset(self.ran)
@@ -163,7 +143,7 @@ class History:
     def ran_own(self, write: Write) -> None:
         renews = write.name in (b"@expire", b"persist") and not is_doom(write.command)
         if renews or write.kind is Kind.ADD:
-            self.ran_before[write.order] = self.ran, len(self.ran)
+            self.expiry.ran_before[write.order] = self.ran, len(self.ran)
         self.ran += self.with_implied(write)
 
     def trim_below(self, census: Write, floor: Floor) -> None:
@@ -173,19 +153,19 @@ class History:
             and census.stamp.has_seen(floor.position)
             and not census.within(floor.position)
         ):
-            kept = self.in_step, self.conformed
-            self.buried += sum(
+            kept = self.queue.in_step, self.queue.conformed
+            self.queue.buried += sum(
                 len(w.command) - 2 for w in self.writes if w.within(floor.position) and w.kind is Kind.PUSH
             )
             self.trim(floor)
-            self.in_step, self.conformed = kept
+            self.queue.in_step, self.queue.conformed = kept
 
     def add(self, write: Write, conflicts: list[Conflict] | None = None) -> None:
         self._imply_delete(write)
         self.writes.append(write)
         self.content = None
         kind = write.kind
-        for other in (self._last_change if write.name == b"@check" else self._last).values():
+        for other in (self._winners.last if write.name == b"@check" else self._last).values():
             if not write.covers(other):
                 self._contend(write, other)
         self._last[write.origin] = write
@@ -197,19 +177,19 @@ class History:
             return
         if kind is Kind.CENSUS or kind is Kind.SNAPSHOT:
             self.needed_until = max(self.needed_until, write.timestamp)
-            self.in_step = False
+            self.queue.in_step = False
             if kind is Kind.CENSUS and (not self._census or self._census.order < write.order):
                 self._census = write
             return
         if self._lanes.add(write, self._census) or not trusted(write, self._census, self.strays):
-            self.in_step = False
+            self.queue.in_step = False
         if kind is Kind.NOTICE and write.name != b"@emptied":
             self._notices[write.origin] = write
         elif kind is not Kind.NOTICE:
             if conflicts is not None and write.name != b"@hexpired":
-                self._note_losers(write, conflicts)
-            self._last_change[write.origin] = write
-            self._rank(write)
+                for loser, winner in self._winners.losses(write):
+                    conflicts.append(Conflict(self.db, self.key, "lost", loser, winner))
+            self._winners.add(write)
 
     def _imply_delete(self, write: Write) -> None:
         """A write of another type, made after every other, proves that a queue was popped empty."""
@@ -218,8 +198,8 @@ class History:
             self._family = family
         emptied = before in ("list", "zset") and self._family not in ("", before)
         implied = None
-        if emptied and all(map(write.covers, self._last_change.values())):
-            was_empty_here = self.in_step
+        if emptied and all(map(write.covers, self._winners.last.values())):
+            was_empty_here = self.queue.in_step
             deletion = write.stamp.write(write.order[2] - 0.5, [b"@emptied", self.key])
             self.add(deletion)
             self._family, implied = family, deletion if was_empty_here else None
@@ -234,34 +214,6 @@ class History:
         self.contender, self.needed_until = later, max(self.needed_until, later.timestamp)
         self.unchecked = self.unchecked or write.name not in _EXACT or other.name not in _EXACT
 
-    def _rank(self, write: Write) -> None:
-        if write.kind in WHOLE:
-            if not self._top or self._top.order < write.order:
-                self._top = write
-        elif write.kind is Kind.ASSIGN and write.name != b"@hexpired":
-            for cell in write.effect.cells(write.command):
-                best = self._assigned.get((write.effect.family, cell))
-                if not best or best.order < write.order:
-                    self._assigned[write.effect.family, cell] = write
-
-    def _note_losers(self, write: Write, conflicts: list[Conflict]) -> None:
-        rivals = {self._top.order: self._top} if self._top else {}
-        family = write.effect.family
-        for other in self._last_change.values():
-            if write.kind in WHOLE or _clash_of_types(write, other):
-                rivals[other.order] = other
-        for cell in write.effect.cells(write.command):
-            if assigned := self._assigned.get((family, cell)):
-                rivals[assigned.order] = assigned
-        for rival in rivals.values():
-            if write.concurrent(rival):
-                loser, winner = sorted((write, rival), key=by_order)
-                if is_shut_out(winner, loser):
-                    conflicts.append(Conflict(self.db, self.key, "lost", winner, loser))
-                overrides = winner.kind in WHOLE or (winner.kind is Kind.ASSIGN and loser.kind not in WHOLE)
-                if overrides or _clash_of_types(loser, winner):
-                    conflicts.append(Conflict(self.db, self.key, "lost", loser, winner))
-
     def admit(self, write: Write, now_ms: int) -> Command | None:
         """What to run of a remote write that was just added, leaving out what is known to have lost."""
         kind, name = write.kind, write.name
@@ -269,28 +221,28 @@ class History:
             return write.command  # neither can harm a newer value
         if kind in (Kind.SNAPSHOT, Kind.CENSUS) or name == b"@fetch":
             return None
-        if self._top and self._top.order > write.order:
+        if self._winners.overwrote(write):
             return None
         if name == b"del" and any(
-            w.order > write.order and w.effect.family in ("list", "zset") for w in self._last_change.values()
+            w.order > write.order and w.effect.family in ("list", "zset") for w in self._winners.last.values()
         ):
             return None  # afterwards nothing would show which of the later pushes were popped
-        contended = not all(w is write or write.covers(w) for w in self._last_change.values())
+        contended = not all(w is write or write.covers(w) for w in self._winners.last.values())
         if contended and (kind is Kind.NOTICE or name == b"@hexpired"):
             return None
-        setter = self._assigned.get(("hash", write.command[2])) if name == b"@hexpire" else None
+        setter = self._winners.assigned.get(("hash", write.command[2])) if name == b"@hexpire" else None
         if setter and setter.order > write.order and setter.name != b"@hkeep":
             return None
-        unsafe = self.lacking or not self.in_step or (contended and counted_pop(write.command))
+        unsafe = self.lacking or not self.queue.in_step or (contended and counted_pop(write.command))
         if (kind is Kind.TAKE or name == b"@give") and unsafe:
             self.skip(write)
             return None
         if kind is Kind.ASSIGN or kind is Kind.ADD or name == b"@zrun":
             if self._is_late(write):
-                self.held_until_ms = self.held_until_ms or now_ms + _HOLD_MS
-                self.held.append(write)
+                self.expiry.held_until_ms = self.expiry.held_until_ms or now_ms + _HOLD_MS
+                self.expiry.held.append(write)
                 return None
-            family, assigned = write.effect.family, self._assigned
+            family, assigned = write.effect.family, self._winners.assigned
             command = narrowed(
                 write.command, lambda cell: assigned.get((family, cell), write).order <= write.order
             )
@@ -305,11 +257,7 @@ class History:
         if not self._notices or any(map(write.covers, self._notices.values())):
             return False
         reset = next((w for w in reversed(self.ran + self.in_flight) if w.kind in RESETS), None)
-        return (
-            reset is not None
-            and reset.kind is Kind.NOTICE
-            and not (self._top and self._top.order > reset.order)
-        )
+        return reset is not None and reset.kind is Kind.NOTICE and not self._winners.overwrote(reset)
 
     def outran_renewal(self, own: Write) -> bool:
         """Whether the copy expired inside the batch in flight, between a deadline and its renewal."""
@@ -318,32 +266,32 @@ class History:
         deadlines = [at for write in self.in_flight if (at := deadline_of(write.command)) is not None]
         return bool(deadlines) and min(deadlines) <= int(own.command[2]) < deadlines[-1]
 
-    def unless_renewed(self, mend: Sequence[Write], lacking: bool) -> Command:
+    def unless_renewed(self, commands: int, writes: int, lacking: bool) -> Command:
         """Goes before a mend that must not run over a renewal that nobody has heard of yet."""
-        deadline, self._deadline = self._deadline, b""
+        deadline, self.expiry.found = self.expiry.found, b""
         if not deadline:
             start, rest = self.since_reset()
             known = (deadline_of(write.command) for write in reversed([start, *rest]) if write)
             last = next((at for at in known if at is not None), NEVER)
             deadline = b"-1" if last == NEVER else b"%d" % last
-        self._tentative = len(mend), lacking
-        return [b"@unless_renewed", self.key, deadline, b"%d" % len(mend)]
+        self.expiry.tentative = writes, lacking
+        return [b"@unless_renewed", self.key, deadline, b"%d" % commands]
 
     def withdraw(self, deadline: bytes, spared: bytes) -> None:
         """The key had this deadline instead, so the mend did not run, or else the shorter one named."""
-        self._deadline, self.doomed = deadline, None
+        self.expiry.found, self.expiry.doomed = deadline, None
         if spared:
             self.in_flight = [w for w in self.in_flight if w.command[:3] != [b"@expire", self.key, spared]]
         else:
-            del self.in_flight[: self._tentative[0]]
-            self.lacking = self.lacking or self._tentative[1]
+            del self.in_flight[: self.expiry.tentative[0]]
+            self.lacking = self.lacking or self.expiry.tentative[1]
 
     def skip(self, write: Write) -> None:
-        self.astray, self.in_step = True, False
+        self.queue.stray()
         if brings_element(write):
-            self.owed.append(write)
+            self.queue.owed.append(write)
         elif is_trim(write):
-            self.trims.append(write)
+            self.queue.trims.append(write)
 
     def refuse(self) -> None:
         """The key changed after its probe, so nothing guarded ran in this batch."""
@@ -351,7 +299,7 @@ class History:
             if write.kind is Kind.TAKE or write.name == b"@give":
                 self.skip(write)
         self.in_flight = [w for w in self.in_flight if w.kind not in (Kind.NOTICE, Kind.SNAPSHOT)]
-        self.astray, self.in_step = True, False
+        self.queue.stray()
 
     def wipe(self, content: Content) -> None:
         """The batch in flight has replaced this copy of a queue, maybe just after a client's pop."""
@@ -363,7 +311,7 @@ class History:
             return
         again = {write.order for write in self.in_flight[at:]}
         left = {order: command for order, command in leftovers.of(ran, content).items() if order not in again}
-        self.left |= left
+        self.queue.left |= left
         # A sorted set is mended by member, so those that were popped count as added again.
         for write in (w for w in ran if w.name == b"zadd" and w.order in left):
             kept = set((left[write.order] or [])[3::2])
@@ -379,7 +327,7 @@ class History:
             self.ran[raced_from:] = [
                 w for w in self.ran[raced_from:] if members.isdisjoint(w.effect.cells(w.command))
             ]
-        self.ran += [w for w in self.in_flight if not (self.outlived and w.command[0] == b"@hexpired")]
+        self.ran += [w for w in self.in_flight if not (self.expiry.outlived and w.command[0] == b"@hexpired")]
         self.in_flight, self.mending = [], None
 
 
@@ -400,24 +348,3 @@ def is_replacement(write: Write) -> bool:
 
 def is_trim(write: Write) -> bool:
     return write.name == b"@xtake" and write.command[2][0].lower() == b"xtrim"
-
-
-def is_shut_out(later: Write, earlier: Write) -> bool:
-    """Whether the later write cannot run on the string that the earlier one sets."""
-    if earlier.name != b"set":
-        return False
-    if later.name in (b"incr", b"incrby"):
-        return not earlier.command[2].removeprefix(b"-").isdigit()
-    return later.effect.family in ("hash", "set", "zset", "list", "stream")
-
-
-def _clash_of_types(a: Write, b: Write) -> bool:
-    families = {a.effect.family, b.effect.family} - {"", "opaque"}
-    return len(families) == 2 and not families <= {"string", "bits", "sketch"}
-
-
-def defused(command: Command, now_ms: int) -> Command:
-    """Another site's deadline that has passed would end writes which that site never saw.
-    Its notice will follow, and ends only the right ones."""
-    deadline = deadline_of(command)
-    return without_deadline(command) if deadline is not None and deadline <= now_ms else command

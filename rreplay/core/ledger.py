@@ -113,7 +113,7 @@ class Ledger:
         self.window.head.update(applied)
         self._derived, self.conflicts, self.homeless = [], unlogged, Counter()
         for history in self.contests.unsettled.values():
-            history.unsure, history.ran_before = True, {}
+            history.unsure, history.expiry.ran_before = True, {}
 
     def reopen(self, frame: Frame) -> None:
         floor = self.window.floor
@@ -131,9 +131,9 @@ class Ledger:
             if history := self.contests.get(db, key):
                 history.wipe(content)
         for db, key in reply.disordered:
-            self._history(db, key).disordered = True
+            self._history(db, key).queue.disordered = True
         for db, key in reply.survived:
-            self._history(db, key).outlived = True
+            self._history(db, key).expiry.outlived = True
         for (db, key), exists in reply.mismatched.items():
             self._mismatch(self._history(db, key), exists)
         for (db, key), (content, fingerprint) in reply.contents.items():
@@ -146,7 +146,7 @@ class Ledger:
         self.in_flight, self._derived = [], []
 
     def _mismatch(self, history: History, exists: bool) -> None:
-        if history.contender or history.lacking or not history.in_step or history.failures:
+        if history.contender or history.lacking or not history.queue.in_step or history.failures:
             history.must_check = True  # too early to tell
             return
         self.contests.counts["mismatch"] += 1
@@ -190,7 +190,9 @@ class Ledger:
                 if pop := pop_of(command):
                     count = min(pop[1], lengths[db, key] - beyond[key])
                     if count < (1 if counted_pop(command) else pop[1]):
-                        self._history(db, key).in_step = False  # the origin took more than it could have
+                        self._history(
+                            db, key
+                        ).queue.in_step = False  # the origin took more than it could have
                         continue
                     exact[index] = [b"@pop", key, pop[0], b"%d" % count]
                 lengths[db, key] += growth(exact[index])
@@ -337,7 +339,7 @@ class Ledger:
                     self._record_own(history, write, doubtful)
                     continue
                 if write.kind is Kind.CENSUS and site_of(write.origin) == self.selector.opener.site:
-                    history.astray = True  # it is of a master that this one has replaced
+                    history.queue.astray = True  # it is of a master that this one has replaced
                 if write.kind is Kind.CENSUS or command[0] in (b"@want", b"@expired"):
                     self.contests.unanswered.setdefault((db, key), dict(self.applied))
                 if not doubtful:

@@ -146,18 +146,19 @@ def conform(
     history: History, census: Write, content: Ends, later: list[Write], disputed: bool, places: Iterable[int]
 ) -> Step:
     """The elements at `places` are known to be right here."""
+    queue = history.queue
     key, incomplete = history.key, bool(census.command[4])
-    owed = {write.order for write in history.owed}
+    owed = {write.order for write in queue.owed}
     unknown = [write for write in later if brings_element(write)]
     takes = [write for write in later if write.kind is Kind.TAKE]
     exact = not disputed and not unknown and all(write.name != b"@ltake" for write in takes)
     aligned = _aligned(Ends(*census.command[2] or ([], 0, [])), content)
     if aligned is None:
-        history.disordered = True
-        history.depth, history.owes_census, history.astray = history.depth * 4 + MARGIN, True, True
+        queue.disordered = True
+        queue.depth, queue.owes_census, queue.astray = queue.depth * 4 + MARGIN, True, True
         return Step()
     listed, mine = aligned
-    history.depth //= 2
+    queue.depth //= 2
     wanted = expected(listed, later, exact)
     if _MIDDLE in listed and _MIDDLE not in wanted:
         wanted, exact = expected(listed, later, False), False
@@ -171,19 +172,19 @@ def conform(
     # What a move brought here has no name in the window, so nothing can be called gone.
     keeps_extra = bool(extra) and (incomplete or any(write.order not in owed for write in unknown))
     commands, mine = _drop(key, mine, extra) if extra and not keeps_extra else ([], mine)
-    credit = any(map(census.covers, history.owed))
+    credit = any(map(census.covers, queue.owed))
     if credit:
-        history.owed = [
-            w for w in history.owed if not census.covers(w) or (incomplete and w.origin != census.origin)
+        queue.owed = [
+            w for w in queue.owed if not census.covers(w) or (incomplete and w.origin != census.origin)
         ]
         if missing:
             commands.append([b"rpush", key, *missing.elements()])
             mine += missing.elements()
     else:
         wanted = _without(wanted, missing.copy())
-    history.owes_census = keeps_extra or bool(missing and not credit)
-    history.astray = bool(takes and not exact)
-    history.disordered |= keeps_extra
+    queue.owes_census = keeps_extra or bool(missing and not credit)
+    queue.astray = bool(takes and not exact)
+    queue.disordered |= keeps_extra
     if keeps_extra or mine == wanted:
         return Step(commands)
     return Step([*commands, *_reorder(key, mine, wanted)])

@@ -35,7 +35,8 @@ def next_step(history: History, moment: Moment) -> Step:
     lacking = history.lacking or history.displaced
     step = _compare(history, right, moment)
     if step.writes and (history.has_notices or any(map(is_deadline, step.writes))):
-        step = step._replace(commands=[history.unless_renewed(step.writes, lacking), *step.commands])
+        condition = history.unless_renewed(len(step.commands), len(step.writes), lacking)
+        step = step._replace(commands=[condition, *step.commands])
     if history.has_notices and (step.writes or step is SETTLED) and (note := copies.doom(history, moment)):
         return step._replace(note=note)
     if step is not SETTLED:
@@ -45,7 +46,7 @@ def next_step(history: History, moment: Moment) -> Step:
         return _snapshot(history, right, moment)
     if _awaits_notice(right, moment):
         return WAITING
-    history.in_step, history.failures, history.outlived, history.left = True, 0, False, {}
+    history.queue.in_step, history.failures, history.expiry.outlived, history.queue.left = True, 0, False, {}
     return SETTLED
 
 
@@ -87,15 +88,15 @@ def _awaits_notice(right: Canonical, moment: Moment) -> bool:
 
 def _holds(history: History, right: Canonical, moment: Moment) -> bool:
     if (
-        history.held
-        and moment.now_ms < history.held_until_ms
+        history.expiry.held
+        and moment.now_ms < history.expiry.held_until_ms
         and right.start
         and right.start.kind is Kind.NOTICE
     ):
-        held = {write.order for write in history.held}
+        held = {write.order for write in history.expiry.held}
         if any(write.order in held for write in right.rest):
             return True
-    history.held, history.held_until_ms = [], 0
+    history.expiry.held, history.expiry.held_until_ms = [], 0
     return False
 
 
@@ -128,8 +129,8 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
     if unsure and (differs or not consumed) and start and replayable and _may_be_displaced(start, history):
         history.displaced = True
 
-    if history.outlived and start and start.kind is Kind.NOTICE and not right.rest:
-        history.lacking, history.outlived = True, False
+    if history.expiry.outlived and start and start.kind is Kind.NOTICE and not right.rest:
+        history.lacking, history.expiry.outlived = True, False
     if history.lacking or history.displaced or differs:
         # A command that this server refuses would be refused again, but a snapshot may cover it.
         fresh = not history.failures or (
@@ -140,20 +141,20 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
             return _ask(history, right, moment)
         return adopt(history, right) or _replay(history, right, moment)
 
-    queue = queues.is_queue(right) or (history.owes_census and all(map(is_deadline, right.rest)))
+    queue = queues.is_queue(right) or (history.queue.owes_census and all(map(is_deadline, right.rest)))
     if queue and unsure:
-        history.astray = True
-        history.owed = [w for w in right.rest if brings_element(w) and not moment.is_own(w)]
+        history.queue.astray = True
+        history.queue.owed = [w for w in right.rest if brings_element(w) and not moment.is_own(w)]
     step = _mend_cells(history, right.rest, ran, unsure and not queue, queue, moment)
     if step is None and replayable:
         return adopt(history, right) or _replay(history, right, moment)
-    if step is None and not (queue and history.astray):
+    if step is None and not (queue and history.queue.astray):
         return _snapshot(history, right, moment)
     if step is None or (step is SETTLED and queue):
         return queues.next_step(history, right, ran, moment)
     if step is SETTLED:
-        history.astray = history.owes_census = False
-        history.owed = []
+        history.queue.astray = history.queue.owes_census = False
+        history.queue.owed = []
     return step
 
 
@@ -242,18 +243,18 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
         if leftovers.matter(ran, moment.is_own):
             if history.content is None or not history.fingerprint:
                 return Step(probe=[b"@content", key, b"%d" % WHOLE_LIST])
-            history.left |= leftovers.of(ran, history.content)
+            history.queue.left |= leftovers.of(ran, history.content)
     if start.kind is Kind.NOTICE or (start.kind is Kind.SNAPSHOT and not start.command[2]):
         first = [b"del", key]
     else:
         first = moment.runnable(start)
         if any(deadline_of(write.command) is not None for write in rest):
             first = without_deadline(first)
-    history.lacking, history.displaced, history.conformed, history.owed = False, False, None, []
+    history.lacking, history.displaced, history.queue.conformed, history.queue.owed = False, False, None, []
     if queues.is_queue(right):
         again = queues.rerun(history, rest, moment)
         # No site conforms to its own census, yet this copy is no longer what that one showed.
-        history.astray |= bool(right.census and moment.is_own(right.census))
+        history.queue.astray |= bool(right.census and moment.is_own(right.census))
         return Step([first, *again.commands], [start, *again.writes])
     return Step([first, *map(moment.runnable, rest)], [start, *rest])
 
@@ -267,7 +268,7 @@ def _may_be_answered(history: History, moment: Moment) -> bool:
 
 def _ask(history: History, right: Canonical, moment: Moment) -> Step:
     """Only another site has the value. If every site has heard and none has it, this copy must do."""
-    history.waiting_since_us = 0
+    history.queue.waiting_since_us = 0
     last = next(
         (
             w

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from rreplay.core.canonical import RESETS, by_order, effective, living
 from rreplay.core.effects import INCREMENTS, Cell, Kind
-from rreplay.core.history import History, is_shut_out
+from rreplay.core.history import History
+from rreplay.core.winners import is_shut_out
 from rreplay.core.writes import Conflict, Write
 
 

@@ -34,8 +34,8 @@ def rerun(history: History, writes: list[Write], moment: Moment) -> Step:
     """Runs again what can be, but no element that was taken here. A census makes up for the rest."""
     commands, kept = list[Command](), []
     for write in writes:
-        if write.order in history.left:
-            commands += filter(None, [history.left.pop(write.order)])
+        if write.order in history.queue.left:
+            commands += filter(None, [history.queue.left[write.order]])
         elif write.kind is Kind.TAKE or write.name == b"@give":
             history.skip(write)
             continue
@@ -46,7 +46,7 @@ def rerun(history: History, writes: list[Write], moment: Moment) -> Step:
 
 
 def next_step(history: History, right: Canonical, ran: list[Write], moment: Moment) -> Step:
-    if not history.trims:
+    if not history.queue.trims:
         return _step(history, right, ran, moment)
     top = history.content
     if history.fingerprint or not isinstance(top, bytes):
@@ -56,9 +56,10 @@ def next_step(history: History, right: Canonical, ran: list[Write], moment: Mome
 
 
 def _step(history: History, right: Canonical, ran: list[Write], moment: Moment) -> Step:
+    queue = history.queue
     census = right.census
     if (wiped := rerun(history, _wiped(history, right, ran), moment)).writes:
-        history.astray, history.in_step = True, False
+        queue.stray()
         return wiped
 
     later = [w for w in right.rest if not is_deadline(w) and not (census and census.covers(w))]
@@ -69,31 +70,31 @@ def _step(history: History, right: Canonical, ran: list[Write], moment: Moment) 
         if mend is not SETTLED:
             return mend
         if places:
-            later, history.astray, history.owed = _others(later), False, []
+            later, queue.astray, queue.owed = _others(later), False, []
     disputed = _is_disputed(right, later, history.strays)
-    if census and census is not history.conformed:
-        history.said_astray = False
+    if census and census is not queue.conformed:
+        queue.said_astray = False
         if not moment.is_own(census):
             step = _conform(history, right, census, later, disputed, moment, places)
             # At once, or a busy site's next census could come first every time.
-            answers = history.owes_census and not step.probe
+            answers = queue.owes_census and not step.probe
             return step._replace(note=_census(history, right)) if answers else step
-        history.conformed = census
-    if not (disputed or history.astray or history.owes_census or history.owed):
-        history.waiting_since_us = 0
-        buried, history.buried = history.buried * history.disordered, 0
-        history.disordered = False
-        history.depth += buried
+        queue.conformed = census
+    if not (disputed or queue.astray or queue.owes_census or queue.owed):
+        queue.waiting_since_us = 0
+        buried, queue.buried = queue.buried * queue.disordered, 0
+        queue.disordered = False
+        queue.depth += buried
         return Step(note=_census(history, right)) if buried else SETTLED
 
     if census:
         history.trim_below(census, moment.floor)
     now_us = moment.now_ms * 1000
-    history.waiting_since_us = history.waiting_since_us or now_us
+    queue.waiting_since_us = queue.waiting_since_us or now_us
     takes = streams.reads_first([w for w in right.rest if w.kind is Kind.TAKE or w.name == b"@give"])
-    leads = (disputed and moment.is_own((takes or later)[-1])) or (history.astray and history.owed)
+    leads = (disputed and moment.is_own((takes or later)[-1])) or (queue.astray and queue.owed)
     patience_us = _PATIENCE_US + moment.unsettled * _PATIENCE_PER_KEY_US
-    if not (leads or history.owes_census or now_us - history.waiting_since_us > patience_us):
+    if not (leads or queue.owes_census or now_us - queue.waiting_since_us > patience_us):
         return WAITING
     return Step(note=_census(history, right))
 
@@ -105,7 +106,7 @@ def _others(writes: list[Write]) -> list[Write]:
 def _only_replacements_race(history: History, right: Canonical, ran: list[Write]) -> bool:
     """With each other and with pushes. Then an index still says which element was meant."""
     sets = list(filter(is_replacement, right.rest))
-    if not sets or not (history.astray or right.census or _is_disputed(right, right.rest, {})):
+    if not sets or not (history.queue.astray or right.census or _is_disputed(right, right.rest, {})):
         return False
     firsts = {write.origin: write for write in reversed(sets)}.values()
     if right.start and not all(first.covers(right.start) for first in firsts):
@@ -122,11 +123,12 @@ def _only_replacements_race(history: History, right: Canonical, ran: list[Write]
 
 
 def _census(history: History, right: Canonical) -> Command:
+    queue = history.queue
     is_stream = any(write.effect.family == "stream" for write in right.rest)
-    incomplete = history.astray if is_stream else bool(history.owed)
-    history.astray = history.owes_census = False
-    history.waiting_since_us = 0
-    depth = lists.reach(right.rest) + history.depth
+    incomplete = queue.astray if is_stream else bool(queue.owed)
+    queue.astray = queue.owes_census = False
+    queue.waiting_since_us = 0
+    depth = lists.reach(right.rest) + queue.depth
     return [b"@census", history.key, b"1" if incomplete else b"", b"%d" % depth]
 
 
@@ -151,9 +153,9 @@ def may_hold_taken(history: History, right: Canonical, moment: Moment) -> bool:
 def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:
     """Pushes that a late overwrite or a replay ran over."""
     pushes = [write for write in right.rest if write.kind is Kind.PUSH]
-    present = {write.order for write in (*ran, *history.owed)}
+    present = {write.order for write in (*ran, *history.queue.owed)}
     wiped = [write for write in pushes if write.order not in present]
-    credited = history.conformed
+    credited = history.queue.conformed
     return [w for w in wiped if w.name != b"@give" or not (credited and credited.covers(w))]
 
 
@@ -178,18 +180,19 @@ def _conform(
     moment: Moment,
     places: Collection[int],
 ) -> Step:
+    queue = history.queue
     payload, incomplete = census.command[2], bool(census.command[4])
     families = {write.effect.family for write in right.rest} - {""}
-    family = type_of(payload) or next(iter(families), "list" if history.owed else "")
+    family = type_of(payload) or next(iter(families), "list" if queue.owed else "")
     if family == "stream":
         return streams.install(history, right, census, later, disputed, moment)
     content, history.content = history.content, None
     if content is None or not history.fingerprint:
         # Deep enough to find the census's ends again, whatever has happened since.
         listed = len(payload[0]) if family == "list" and payload and payload[1] else lists.WHOLE_LIST
-        depth = listed + lists.reach(right.rest) + history.depth
+        depth = listed + lists.reach(right.rest) + queue.depth
         return Step(probe=[b"@content", history.key, b"%d" % depth])
-    history.conformed, history.waiting_since_us = census, 0
+    queue.conformed, queue.waiting_since_us = census, 0
     history.trim_below(census, moment.floor)
     types = {family, type_of(content)} - {""}
     if types == {"list"}:
@@ -199,12 +202,12 @@ def _conform(
     elif types == {"zset"} and isinstance(content, bytes):
         step = _conform_zset(history, census, content, later)
     else:
-        history.astray, history.owed, history.unchecked = False, [], True
+        queue.astray, queue.owed, history.unchecked = False, [], True
         step = Step()
     # Sites that are all owed elements would only talk over the one that has them.
-    can_help = not history.owed or any(moment.is_own(w) and brings_element(w) for w in right.rest)
-    history.owes_census = (history.owes_census or incomplete) and can_help
-    history.in_step = not (disputed or history.astray or history.owes_census or history.owed)
+    can_help = not queue.owed or any(moment.is_own(w) and brings_element(w) for w in right.rest)
+    queue.owes_census = (queue.owes_census or incomplete) and can_help
+    queue.in_step = not (disputed or queue.astray or queue.owes_census or queue.owed)
     return step
 
 
@@ -213,7 +216,7 @@ def _conform_zset(history: History, census: Write, content: bytes, later: list[W
     listed = set(rdb.zset_members(census.command[2])) if census.command[2] else set()
     touched = {cell for write in later for cell in write.effect.cells(write.command)}
     gone: set[Cell] = set(mine - listed - touched)
-    history.astray = any(write.kind is Kind.TAKE for write in later)
-    history.owes_census = bool(listed - mine - touched)
+    history.queue.astray = any(write.kind is Kind.TAKE for write in later)
+    history.queue.owes_census = bool(listed - mine - touched)
     history.mending = len(history.ran), gone
     return Step([[b"zrem", history.key, *gone]] if gone else [])

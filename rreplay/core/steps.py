@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rreplay.core.effects import Kind
+from rreplay.core.effects import Kind, defused
 from rreplay.core.frames import Command, Position, site_of
-from rreplay.core.history import defused
 from rreplay.core.writes import Conflict, Floor, Write
 
 

@@ -27,7 +27,13 @@ Taken = dict[Key, Counter[bytes]]
 
 def is_only_astray(history: History) -> bool:
     """Whether a list that has yet to settle has every element that it should, in whatever order."""
-    if history.lacking or history.owed or history.unsure or history.held or history.owes_snapshot:
+    if (
+        history.lacking
+        or history.queue.owed
+        or history.unsure
+        or history.expiry.held
+        or history.owes_snapshot
+    ):
         return False
     right, (start, ran) = canonical(history.writes), history.since_reset()
     pushes = {write.order for write in right.rest if write.kind is Kind.PUSH}
