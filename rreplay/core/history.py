@@ -59,6 +59,7 @@ class History:
     _winners: Winners = field(init=False)
     _last: dict[Origin, Write] = field(init=False)
     _census: Write | None = field(init=False)
+    _snapshot: Write | None = field(init=False)
     _family: str = field(init=False)
     _implied: Write | None = field(init=False)
     _notices: dict[Origin, Write] = field(init=False)
@@ -68,7 +69,7 @@ class History:
         self._forget()
 
     def _forget(self) -> None:
-        self._census = self._implied = None
+        self._census = self._snapshot = self._implied = None
         self._last, self._notices, self.strays = {}, {}, {}
         self._family, self._lanes, self._winners = "", Lanes(), Winners()
 
@@ -180,7 +181,10 @@ class History:
             self.queue.in_step = False
             if kind is Kind.CENSUS and (not self._census or self._census.order < write.order):
                 self._census = write
+            self._snapshot = write if kind is Kind.SNAPSHOT else self._snapshot
             return
+        if kind is Kind.TAKE and self._snapshot and not write.covers(self._snapshot):
+            self.queue.in_step = False  # the snapshot may stand for pops that no agent read
         if self._lanes.add(write, self._census) or not trusted(write, self._census, self.strays):
             self.queue.in_step = False
         if kind is Kind.NOTICE and write.name != b"@emptied":

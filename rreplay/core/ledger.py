@@ -11,10 +11,11 @@ from rreplay.core.batch import Batch, Reply
 from rreplay.core.canonical import by_order
 from rreplay.core.coalesce import by_key
 from rreplay.core.contests import Contests
-from rreplay.core.effects import INCREMENTS, NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
+from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, READS_OTHER_KEYS, Kind, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, shard_of, site_of
 from rreplay.core.history import History
 from rreplay.core.inbox import as_ran
+from rreplay.core.miscounts import FALLIBLE
 from rreplay.core.pops import counted_pop, growth, pop_of, pushed_unseen
 from rreplay.core.registers import are_registers, decide
 from rreplay.core.selection import NOTHING, Selection, Selector, Sweep
@@ -359,7 +360,7 @@ class Ledger:
                 refused = next((w for w in reversed(history.in_flight) if w.name == name), write)
                 if not _EXPIRED_HERE.search(error):
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
-            elif name in INCREMENTS and b"WRONGTYPE" not in error:  # a clash of types is logged as one
+            elif name in FALLIBLE and b"WRONGTYPE" not in error:  # a clash of types is logged as one
                 history.miscounts.append(write)
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
             history.ran_own(write)

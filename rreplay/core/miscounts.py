@@ -11,6 +11,8 @@ from rreplay.core.history import History
 from rreplay.core.winners import is_shut_out
 from rreplay.core.writes import Conflict, Write
 
+FALLIBLE = INCREMENTS | {b"@zrun"}
+
 
 def _cell(failure: Write) -> Cell:
     cell: bytes = failure.command[4] if len(failure.command) > 4 else b""
@@ -30,9 +32,11 @@ def lost(history: History) -> Iterator[Conflict]:
     now = living(sorted(history.writes, key=by_order))
     start, counts = now.overwrite, dict[Cell, list[Write]]()
     for write in effective(now.writes):
-        if write.name in INCREMENTS and not (start and start.concurrent(write) and is_shut_out(write, start)):
+        if write.name in FALLIBLE and not (start and start.concurrent(write) and is_shut_out(write, start)):
             counts.setdefault(write.effect.cells(write.command)[0], []).append(write)
     failures, history.miscounts = history.miscounts, []
     for failure in failures:
         if left := counts.get(_cell(failure)):
-            yield Conflict(history.db, history.key, "refused", left.pop(), None, failure.command[3])
+            # This site's own ran once, so they can fail only in a replay.
+            left.remove(write := next((w for w in reversed(left) if w.origin != failure.origin), left[-1]))
+            yield Conflict(history.db, history.key, "refused", write, None, failure.command[3])

@@ -50,7 +50,9 @@ class Winners:
 
 
 def is_shut_out(later: Write, earlier: Write) -> bool:
-    """Whether the later write cannot run on the string that the earlier one sets."""
+    """Whether the later write cannot run on what the earlier one leaves."""
+    if later.name == b"@ltake" and earlier.kind in WHOLE:
+        return bool(later.command[2][0].lower() == b"lset")
     if earlier.name != b"set":
         return False
     if later.name in (b"incr", b"incrby"):

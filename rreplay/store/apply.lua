@@ -63,7 +63,7 @@ if #runs == 0 then
   return cmsgpack.pack(events)
 end
 
-local CELL_AT = {hincrby = 3, zincrby = 4}
+local CELL_AT = {hincrby = 3, zincrby = 4, ['@zrun'] = 4}
 
 local function fail(command, err)
   broken[id(command[2])] = true

@@ -45,6 +45,11 @@ def test_of_two_replacements_of_one_element_the_later_stays_and_the_other_is_log
     assert lost == {"LSET list 0 x"}
 
 
+def test_a_replacement_in_a_list_that_another_site_has_deleted_is_logged(runner):
+    left, lost = partitioned(runner, "RPUSH list a b", "DEL list", "LSET list 0 x", read="LRANGE list 0 -1")
+    assert (left, lost) == ([], {"LSET list 0 x"})
+
+
 def test_an_acknowledgement_that_another_sites_read_undoes_is_logged(runner):
     before = "XADD s 1 n 1; XADD s 2 n 2; XGROUP CREATE s g 0; XREADGROUP GROUP g c COUNT 1 STREAMS s >"
     turns = "XACK s g 1-0", "XREADGROUP GROUP g c STREAMS s >"
@@ -65,8 +70,9 @@ def test_a_late_trim_spares_what_its_site_had_not_seen(runner):
         ("SET n 0", [f"INCRBY n {2**62}"] * 2, {f"incrby n {2**62}"}),
         ("HSET n f 1", ["HSET n f text", "HINCRBY n f 2; HINCRBY n g 3"], {"hincrby n f 2"}),
         ("HSET n f text", ["HSET n f 1; HINCRBY n f 2", "HSET n f text2; HSET n f 5; HINCRBY n g 1"], None),
+        ("ZADD n 1 m", ["ZINCRBY n inf m", "ZINCRBY n -inf m"], {"zincrby n inf m", "zincrby n -inf m"}),
     ],
-    ids=["overflow", "text", "overwritten"],
+    ids=["overflow", "text", "overwritten", "infinities"],
 )
 def test_an_increment_that_fails_only_once_merged_is_logged(runner, before, turns, lost):
     exists, found = partitioned(runner, before, *turns, read="EXISTS n")
