@@ -23,7 +23,7 @@ from rreplay.agent.list_merge import ListMerge
 from rreplay.agent.refill import Refill
 from rreplay.agent.source import Progress, Source
 from rreplay.agent.term import Term
-from rreplay.backlog.index import KeyIndex
+from rreplay.backlog.index import OVERWROTE, KeyIndex
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.batch import Batch
 from rreplay.core.effects import NO_KEY
@@ -116,6 +116,12 @@ class Attempt:
                     since = {} if copy.terms.unknown_writes else self._start
                     await copy.source.written_since(since, copy.theirs)
                 await copy.settle_rest()
+                if (
+                    self.kind == REFILL
+                    and copy.mine
+                    and await copy.source.written_since(self._start, copy.rivals)
+                ):
+                    copy.knows_rivals = True
             await self._adopt_position(copies)
         progress.step, term.phase = "shipping", standing.SHARING if self.kind == JOIN else term.phase
         term.publish()
@@ -362,6 +368,9 @@ class Attempt:
                 copy.to_ship.remove(db, self.to_fetch.find(db, keys))
             shipped, raced = copy.to_ship.find(db, keys), copy.raced.find(db, keys)
             keys = [key for key in keys if key != NO_KEY and key not in shipped and (db, key) not in settled]
+            if copy.knows_rivals:  # a key that was overwritten here, and written nowhere else, is right
+                rival, own = touched(copy.rivals, db, keys), copy.mine.find(db, keys)
+                keys = [key for key in keys if rival(key) or key in raced or not own[key][1] & OVERWROTE]
             if self.kind == GAP:
                 theirs = touched(copy.theirs, db, keys)
                 keys = [key for key in keys if theirs(key) or key in raced]

@@ -66,6 +66,7 @@ class Copy:
         self.source, self.terms, self.reason = source, Terms(False, False), ""
         self.here = table()  # with fingerprints; a key leaves once the image has named it
         self.mine, self.theirs = table(), table()
+        self.rivals, self.knows_rivals = table(), False  # what the donor got since Redis here was lost
         self.to_ship, self.raced, self.missing = table(), table(), table()
         self.renewed = table()  # to ship unless they have expired here, since the donor moved their deadline
         self.awaited = set(source.header.unsettled)  # the donor may lack these only until it has mended them
