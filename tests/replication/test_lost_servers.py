@@ -5,6 +5,7 @@ import shutil
 from sync_kit import stamped, wait_syncs
 from test_combined_faults import shipped
 from test_failover import cut_off
+from test_full_sync import SMALL_BACKLOG, overflow_backlog
 from topology_kit import wait_stable
 
 from rreplay.core.seals import decode_seal
@@ -153,3 +154,17 @@ def test_a_standby_brings_back_no_deleted_key_from_a_replica_that_never_got_a_se
     a.agent.kill()
     servers.kill_master()
     assert group.wait_equal() == {}
+
+
+def test_a_push_that_no_agent_read_is_not_taken_for_a_job_that_another_site_popped(new_pair):
+    a, b = group = new_pair(b=SMALL_BACKLOG)
+    stamped(b, "RPUSH jobs both kept")
+    group.barrier()
+    b.agent.stop()
+    b.client().pipeline().lpop("jobs").rpush("jobs", "unread").execute()
+    overflow_backlog(b)
+    stamped(a, "LPOP jobs")
+    b.agent.start()
+    wait_syncs(b, "resume")
+    group.wait_equal()
+    assert group.wait_equal()[0, b"jobs"].value == [b"kept", b"unread"]
