@@ -5,6 +5,7 @@ An expiry ends the writes that its origin had seen, and no others. It does not s
 site renewed the same copy meanwhile, or says that it did (`copies.py`).
 """
 
+import functools
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
@@ -17,9 +18,11 @@ WHOLE = (Kind.OVERWRITE, Kind.DERIVE)
 RESETS = (*WHOLE, Kind.SNAPSHOT, Kind.NOTICE)
 MARKS = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS, Kind.SIGNAL)
 _OVERDUE = 2**52 - 1  # the apply script's stand-in for a deadline that has passed
+_WITH_DEADLINE = frozenset({b"set", b"@expire", b"persist", b"@restore"})
 _NOTICES_TRIED = 4  # per origin, newest first; older ones end nothing that a newer one would not
 
 by_order = attrgetter("order")
+_kind = attrgetter("kind")
 
 
 class Canonical(NamedTuple):
@@ -41,7 +44,25 @@ class Living(NamedTuple):
         return not self.overwrite and not self.ended
 
 
+class _Same(tuple[Write, ...]):
+    """Writes as the key of a cache. They never change, but cannot be hashed."""
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self)))
+
+
 def living(ordered: list[Write]) -> Living:
+    """Expiries are costly to weigh, and each look at a key asks about the same writes several times."""
+    has_notices = Kind.NOTICE in map(_kind, ordered)
+    return _remembered(_Same(ordered)) if has_notices else _living(ordered)
+
+
+@functools.lru_cache(maxsize=32)
+def _remembered(ordered: _Same) -> Living:
+    return _living(list(ordered))
+
+
+def _living(ordered: list[Write]) -> Living:
     changes = [w for w in ordered if w.kind not in MARKS]
     at = next((i for i in reversed(range(len(changes))) if changes[i].kind in WHOLE), None)
     overwrite, writes = None if at is None else changes[at], changes[at:]
@@ -50,7 +71,7 @@ def living(ordered: list[Write]) -> Living:
         return Living(overwrite, [], writes)
     void = {name for w in ordered if w.command[0] == b"@kept" for name in w.command[2:]}
     notices = [n for n in notices if not void or name_of(n) not in void]
-    if snapshots := [w for w in ordered if w.kind is Kind.SNAPSHOT]:
+    if snapshots := [w for w in ordered if w.kind is Kind.SNAPSHOT and 0 < int(w.command[3]) < _OVERDUE]:
         notices = [n for n in notices if not any(_shows_renewal(s, n, ordered) for s in snapshots)]
     ended = _standing(notices, [w for w in changes if not is_doom(w.command)])
     return Living(overwrite, ended, _survivors(writes, ended) if ended else writes)
@@ -190,6 +211,8 @@ def _renewed(notice: Write, notices: list[Write], changes: list[Write], ended: d
             rebirths.setdefault(other.origin, other)
     expired = notice.name == b"@expired"
     for write in reversed(changes):
+        if expired and write.name not in _WITH_DEADLINE:
+            continue
         if any(write is birth or write.covers(birth) for birth in rebirths.values()):
             continue
         unseen = not any(end.covers(write) for end in (notice, *ended.values()))

@@ -347,7 +347,7 @@ class Ledger:
                     admitted = history.admit(write, self.now_ms)
                     result[index] = command if admitted is write.command else admitted
                 elif write.kind is Kind.ADD:  # a merge, which would take in another copy of its source here
-                    history.lacking = history.must_check = True
+                    history.must_check = True
         return [command for command in result if command]
 
     def _record_own(self, history: History, write: Write, doubtful: bool) -> None:
