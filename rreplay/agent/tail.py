@@ -160,8 +160,13 @@ class Tail:
 
     def _store(self, frame: Frame) -> None:
         context = self._context
-        if frame.seq > context.backlog.last(frame.origin):
-            context.backlog.append(frame)
+        if frame.seq > (last := context.backlog.last(frame.origin)):
+            # The last holder's frames may not have come yet, and the window needs those above the floor.
+            floor = self.newest_seal.floor.get(frame.origin, 0) if self.newest_seal else 0
+            leaves_hole = frame.seq > max(last, floor) + 1
+            if leaves_hole and floor > last:
+                context.backlog.skip(frame.origin, floor)
+            context.backlog.append(frame, leaves_hole)
             context.counts["commands_captured"] += frame.count
         self._spool.shed()
 

@@ -139,8 +139,10 @@ class Ring(RingView):
             if tail.path.stat().st_size > tail.size:
                 os.truncate(tail.path, tail.size)
 
-    def append(self, frame: Frame, encoded: bytes) -> None:
-        if not self.segments or frame.seq > self.last + 1:
+    def append(self, frame: Frame, encoded: bytes, leaves_hole: bool = False) -> None:
+        if leaves_hole and not self.segments:
+            self.restart(1)
+        if not self.segments or (frame.seq > self.last + 1 and not leaves_hole):
             self.restart(frame.seq, Stored(frame, encoded))
             return
         tail = self.segments[-1]

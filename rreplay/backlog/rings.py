@@ -99,8 +99,11 @@ class Backlog:
                 callback(origin)
         return stored
 
-    def append(self, frame: Frame) -> None:
-        """Add the frame after `last`. A higher seq restarts the ring there. OSError adds nothing."""
+    def append(self, frame: Frame, leaves_hole: bool = False) -> None:
+        """Add the frame after `last`. OSError adds nothing.
+
+        A higher seq restarts the ring there, or leaves a hole of frames that count as damaged.
+        """
         self.renamed(frame.seen)
         origin, stored = frame.origin, self._with_present_names(Stored(frame, encode_frame(frame)))
         if origin in self.retired:
@@ -110,7 +113,7 @@ class Backlog:
         ring = self._rings.get(origin)
         if ring is None:
             ring = self._rings[origin] = self._open(origin)
-        ring.append(frame, stored.encoded)
+        ring.append(frame, stored.encoded, leaves_hole)
         self._written_at_trim[origin] = self._trims
         self._remember(stored)
         for callback in self.on_append:

@@ -168,3 +168,28 @@ def test_a_push_that_no_agent_read_is_not_taken_for_a_job_that_another_site_popp
     wait_syncs(b, "resume")
     group.wait_equal()
     assert group.wait_equal()[0, b"jobs"].value == [b"kept", b"unread"]
+
+
+def test_a_standby_that_lacks_the_holders_last_frames_lets_no_expiry_end_a_renewed_key(new_pair):
+    a, b = group = new_pair()
+    standby = a.add_agent()
+    stamped(b, "SET session kept PX 600000")
+    group.barrier()
+    wait_stable(a, b)
+    standby.stop()
+    for ring in standby.data_dir.glob("rings/a%2F*"):  # as if the epoch had begun since
+        shutil.rmtree(ring)
+    group.cut(a, b)
+    stamped(b, "PEXPIRE session 50")
+    stamped(a, "PEXPIRE session 3600000")
+    wait_until(lambda: not b.client().exists("session"))
+    stamped(a, "SET before 1")
+    stamped(a, "SET before 2")
+    a.agent.kill()
+    a.client().set("after", 1)
+    standby.start(wait=False)
+    wait_until(lambda: "remote writes wait" in standby.log(), 30)
+    group.heal()
+    a.agent.start(wait=False)
+    wait_until(lambda: b.client().get("session") == b"kept", 30)
+    assert group.wait_equal()[0, b"session"].value == b"kept"

@@ -277,3 +277,16 @@ def test_retention_goes_on_when_the_disk_takes_no_new_segment(open_backlog, monk
         patch.setattr(os, "write", full)
         backlog.trim({A: 2, B: 1}, 3600)
     assert (backlog.first(A), backlog.first(B)) == (1, 2)
+
+
+@pytest.mark.parametrize("before", [0, 2])
+def test_the_frames_of_a_hole_count_as_damaged_until_they_come(open_backlog, before):
+    backlog = open_backlog()
+    fill(backlog, before)
+    backlog.append(make_frame(A, 5), leaves_hole=True)
+    backlog.close()
+    backlog = open_backlog()
+    assert [seq for seq in held(backlog) if not backlog.get(A, seq)] == [*range(before + 1, 5)]
+    for seq in range(before + 1, 5):
+        backlog.mend(make_frame(A, seq))
+    assert [backlog.get(A, seq).seq for seq in held(backlog)] == [1, 2, 3, 4, 5]
