@@ -6,7 +6,7 @@ Every step can itself race with a client. The stream shows that, and the rule ru
 from rreplay.core import copies, leftovers, queues
 from rreplay.core.adoption import adopt
 from rreplay.core.canonical import Canonical, by_order, canonical, effective
-from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, narrowed, without_deadline
+from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, is_doom, narrowed, without_deadline
 from rreplay.core.history import History, brings_element
 from rreplay.core.lists import WHOLE_LIST
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
@@ -256,6 +256,8 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
         # No site conforms to its own census, yet this copy is no longer what that one showed.
         history.queue.astray |= bool(right.census and moment.is_own(right.census))
         return Step([first, *again.commands], [start, *again.writes])
+    # The increments before a doom may have ended, and it would find no key there.
+    rest = sorted(rest, key=lambda write: is_doom(write.command))
     return Step([first, *map(moment.runnable, rest)], [start, *rest])
 
 

@@ -2,6 +2,8 @@
 
 from rreplay.core.canonical import canonical
 from rreplay.core.history import History
+from rreplay.core.mend import next_step
+from rreplay.core.steps import Moment
 from rreplay.core.writes import Floor, Stamp
 
 
@@ -46,3 +48,12 @@ def test_a_late_increment_stays_ended_once_its_deadline_is_forgotten():
     history.load(late_increment())
     history.trim(Floor(2500, {"a/0/1": 1, "b/0/1": 1}))
     assert canonical(history.writes).rest == []
+
+
+def test_a_replay_sets_a_stray_counters_deadline_once_there_is_a_key():
+    history = History(0, b"key", Floor(0, {}))
+    doom = write(2000, "a/0/1", 2, {}, b"@expire", b"900", b"doom")
+    history.load([write(1000, "a/0/1", 1, {}, b"incr"), doom, write(3000, "a/0/1", 3, {}, b"incr")])
+    history.add(write(4000, "b/0/1", 1, {"a/0/1": 1}, b"@expired", b"4"))
+    step = next_step(history, Moment("a/0", 5, {}, history.floor))
+    assert [command[0] for command in step.commands[1:]] == [b"del", b"incr", b"@expire"]
