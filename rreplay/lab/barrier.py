@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import redis
 from redis.crc import key_slot
@@ -26,7 +27,7 @@ def pass_barrier(sites: dict[str, Deployment], writers: Sequence[str], deadline:
             write = partial(clients[writer].set, key, 1)
             wait_until(write, deadline - time.monotonic(), f"{writer} to take a write", passing)
         for (writer, key), (reader, client) in itertools.product(keys, clients.items()):
-            arrived = partial(client.exists, key)
+            arrived = partial(_has_arrived, key, clients[writer], client)
             wait_until(
                 arrived, deadline - time.monotonic(), f"a write at {writer} to reach {reader}", passing
             )
@@ -35,6 +36,14 @@ def pass_barrier(sites: dict[str, Deployment], writers: Sequence[str], deadline:
             clients[writer].delete(key)
         for client in clients.values():
             client.close()
+
+
+def _has_arrived(key: str, writer: Any, reader: Any) -> bool:
+    if reader.exists(key):
+        return True
+    if not writer.exists(key):  # another site's flush was concurrent with it
+        writer.set(key, 1)
+    return False
 
 
 def _tags(deployments: list[Deployment]) -> list[int]:
