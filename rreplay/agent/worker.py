@@ -272,7 +272,7 @@ class Worker:
         former = self._own_former()
         capture = former and former.capture
         if former and capture and capture.replication_id != info["master_replid"]:
-            ours = stored is not None and stored.seal.holder == self._context.agent_id
+            ours = stored is None or stored.seal.holder == self._context.agent_id
             end = promoted_at(capture.replication_id, info)
             if end is not None and ours:
                 with suppress(OSError):
@@ -288,7 +288,7 @@ class Worker:
                         raise LeaseLost("another agent may have taken this shard while this one was frozen")
                     self._drains.create_task(self._drain(self._survey.tails.pop(self.master.shard)))
                     return True
-            elif stored is None:
+            if stored is None:
                 former.close()
                 await former.seal_alone()
         self._drop_tail()

@@ -179,3 +179,16 @@ def test_a_flush_that_took_the_seal_just_before_a_failover_stands(lab, missed):
     b.client().incr("count")
     assert len(group.wait_equal()) == 1
     assert replica.admin.get("count") == b"%d" % (1 + missed)
+
+
+def test_an_old_master_is_read_on_even_if_its_replica_never_got_a_seal(lab):
+    servers = lab.sentinel()
+    master, [replica] = servers.master(), servers.replicas()
+    cut_off(replica, master)
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master.admin.incr("count")
+    servers.failover()
+    wait_until(lambda: a.agent.log().count("tailing") == 2)
+    master.admin.incr("count")
+    wait_until(lambda: replica.admin.get("count") == b.client().get("count") == b"2")
+    assert len(group.wait_equal()) == 1
