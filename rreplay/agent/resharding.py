@@ -7,7 +7,6 @@ term ends, and the next one begins with the holdings rearranged.
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -19,12 +18,11 @@ from rreplay.agent.survey import Answer, Question, Survey
 from rreplay.agent.tail import Tail
 from rreplay.agent.term import Term
 from rreplay.core import holdings
-from rreplay.core.commands import UNJUDGED
-from rreplay.core.frames import Command, Position, SlotRanges, covers, shard_of, site_of
+from rreplay.core.departures import departures
+from rreplay.core.frames import ALL_SLOTS, Position, SlotRanges, covers, shard_of, site_of
 from rreplay.core.holdings import FLUSHED, Holding, holdings_of
-from rreplay.core.imports import is_arrival
 from rreplay.core.seals import Placing, Seal, Verdict
-from rreplay.core.slots import shared_slots, slot_mask, slots_in, slots_of, without
+from rreplay.core.slots import shared_slots, slot_mask, slots_in, without
 from rreplay.core.stretches import Stretch
 from rreplay.store.connection import Connection
 from rreplay.store.own_keys import find_own_keys
@@ -33,6 +31,7 @@ from rreplay.store.topology import Layout, own_layout
 
 UNREAD = "unread"  # the fact that asks for a full sync once the slots have caught up
 GROUPS = "groups"
+_EPOCH = "epoch"  # the master's in the Cluster, as of the DELs that have been judged
 
 _POLL_S = 0.2
 _TURN_S = 0.01
@@ -55,6 +54,7 @@ class Resharding:
         self._strays: dict[bytes, Seal] = {}
         self._owned: SlotRanges | None = None  # as of the last arrangement
         self._flushed_us = 0
+        self._epoch_at = "", 0, 0  # under which origin the master's epoch was first read, and at which offset
 
     def _renamed(self, some: Iterable[Holding]) -> list[Holding]:
         backlog = self._context.backlog
@@ -79,33 +79,36 @@ class Resharding:
         return verdicts
 
     async def _without_migrations(self, tail: Tail, stretch: Stretch, verdicts: bytes) -> bytes:
-        settled, capture = (await self._layout()).settled, tail.capture
+        layout, capture = await self._layout(), tail.capture
+        # A slot may have gone and come back without its keys, which leaves no other sign here.
+        returned = tail.facts.get(_EPOCH, str(layout.epoch)) != str(layout.epoch) and bool(layout.owned)
         quiet = capture.chunker.imports is not None and not capture.chunker.imports.has_arrivals
-        if quiet and not stretch.foreign and not without(stretch.seal.slots, settled):
+        if quiet and not (returned or stretch.foreign or without(stretch.seal.slots, layout.settled)):
             return verdicts
         await tail.catch_up()
         if stretch.recorded:
             return verdicts  # another agent has judged it meanwhile, so it may have been released
-        commands = list(stretch.unjudged_commands())
-        slots, mask = slots_of([command[1] for _, command in commands]), slot_mask(settled)
-        later: dict[tuple[int, bytes], deque[Command]] = {}
-        for db, command in capture.unreleased(set(slots), stretch):
-            later.setdefault((db, command[1]), deque()).append(command)
-        result = bytearray(verdicts)
-        doubtful: dict[tuple[int, bytes], int] = {}
-        for index, ((db, command), slot) in enumerate(zip(commands, slots, strict=True)):
-            following = later[db, command[1]]
-            while following.popleft()[0] != UNJUDGED:
-                pass
-            if is_arrival(command) or (following and is_arrival(following[0])):
-                result[index] = Verdict.LOCAL  # the key came, or it went and came back
-            elif not following and not mask[slot]:
-                doubtful[db, command[1]] = index
+        suspect = shared_slots(stretch.seal.slots, ALL_SLOTS if returned else layout.importing)
+        local, doubtful = departures(capture, stretch, layout.settled, suspect)
         if doubtful:
-            for answer in await self._survey.ask(Question(self._shard, keys=list(doubtful)), tail):
-                for key in answer.moved_here:
-                    result[doubtful[key]] = Verdict.LOCAL
+            answers = await self._survey.ask(Question(self._shard, keys=list(doubtful)), tail)
+            if suspect:  # a key that has left since then answers for a later DEL
+                await tail.catch_up()
+                _, doubtful = departures(capture, stretch, layout.settled, suspect)
+            local += (doubtful[key] for answer in answers for key in answer.moved_here if key in doubtful)
+        if returned:
+            self._note_epoch(tail, stretch, layout.epoch)
+        result = bytearray(verdicts)
+        for index in local:
+            result[index] = Verdict.LOCAL
         return bytes(result)
+
+    def _note_epoch(self, tail: Tail, judged: Stretch, epoch: int) -> None:
+        """Once every DEL from before that epoch has been judged."""
+        if self._epoch_at[:2] != (tail.origin, epoch):
+            self._epoch_at = tail.origin, epoch, tail.capture.offset
+        if judged.end_offset >= self._epoch_at[2]:
+            tail.facts[_EPOCH] = str(epoch)
 
     async def _await_turn(self, tail: Tail, slots: set[int], adopting: bool = False) -> list[Answer]:
         """Until the shards that had these slots before have released what was written to them there."""
@@ -176,6 +179,9 @@ class Resharding:
         tail, shard, previous = term.tail, term.tail.shard, None
         term.after_batch.append(partial(self._note_flush, term))
         self._note_flush(term)
+        if _EPOCH not in tail.facts:
+            tail.facts[_EPOCH] = str((await self._layout()).epoch)
+            tail.request_seal()
         if self._strays:
             await shard.connection.pipeline([("DEL", key) for key in self._strays])
             self._strays = {}
@@ -264,5 +270,6 @@ def _blocks(answer: Answer, settled_here: SlotRanges, due: dict[str, int]) -> bo
     if shared_slots(answer.settled, settled_here):
         return True  # it has yet to hear that it lost them, and will then delete its copies
     settled, importing = slot_mask(answer.settled), slot_mask(answer.importing)
-    left = any(not (settled[slot] or importing[slot]) for slot in answer.pending)
+    named = slot_mask(answer.holdings[0].slots if answer.holdings else ())  # so it has been there and back
+    left = any(named[slot] or not (settled[slot] or importing[slot]) for slot in answer.pending)
     return left and answer.safe_offset < due.setdefault(answer.shard, answer.offset)

@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     owned: SlotRanges = ALL_SLOTS
     migrating: SlotRanges = ()
     importing: SlotRanges = ()
+    epoch: int = 0  # rises when it takes a slot
 
     @property
     def settled(self) -> SlotRanges:
@@ -88,7 +89,7 @@ def _members(text: bytes) -> list[list[str]]:
 
 async def own_layout(connection: Connection) -> Layout:
     members = _members(await connection.call("CLUSTER", "NODES"))
-    return next(_layout(member[8]) for member in members if "myself" in member[2])
+    return next(_layout(m[8])._replace(epoch=int(m[6])) for m in members if "myself" in m[2])
 
 
 def _address(announced: str, asked: Node) -> Address:

@@ -233,3 +233,25 @@ def test_an_atomic_migration_ships_nothing_of_its_own(lab):
         move[0].admin.execute_command("CLUSTER", *move[1:])
         wait_until(lambda: servers.slot_owners()[4000] is target, ignore=(redis.RedisError,))
     counters.check()
+
+
+def test_a_key_that_left_with_a_slot_that_came_back_without_it_is_not_deleted(lab):
+    servers = lab.cluster(3)
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    home = servers.master_of("{q}jobs")
+    away = next(master for master in servers.masters() if master is not home)
+    home.admin.rpush("{q}jobs", "taken")
+    home.admin.set("{q}deleted", 1)
+    group.wait_equal()
+    a.agent.kill()
+    b.client().rpush("{q}jobs", "from b")
+    home.admin.delete("{q}deleted")
+    servers.move_slots([key_slot(b"q")], away)
+    assert away.admin.lpop("{q}jobs") == b"taken"
+    servers.wait_settled()
+    servers.move_slots([key_slot(b"q")], home)
+    home.admin.rpush("{q}jobs", "from a")
+    a.agent.start()
+    group.barrier()
+    assert group.wait_equal().keys() == {(0, b"{q}jobs")}
+    assert sorted(b.client().lrange("{q}jobs", 0, -1)) == [b"from a", b"from b"]
