@@ -82,10 +82,20 @@ class Capture:
             stretch.verdicts, stretch.recorded = b"", True
         for earlier in self.stretches:
             if not earlier.recorded and earlier.seal.nonce in echo.seal.verdicts:
-                earlier.verdicts, earlier.recorded = echo.seal.verdicts[earlier.seal.nonce], True
-                earlier.placing = echo.seal.placings.get(earlier.seal.nonce)
+                ruling = echo.seal.verdicts[earlier.seal.nonce], echo.seal.placings.get(earlier.seal.nonce)
+                if ruling != (earlier.verdicts, earlier.placing):
+                    self._underive(earlier)
+                (earlier.verdicts, earlier.placing), earlier.recorded = ruling, True
         self.stretches.append(stretch)
         self.last_seal = echo.seal
+
+    def _underive(self, first: Stretch) -> None:
+        """Another agent's ruling reached Redis before this one's, and a frame must be the same everywhere."""
+        self.framed = self.checkpoint
+        for stretch in self.stretches:
+            if stretch.end_offset >= first.end_offset:
+                stretch.frames, stretch.checkpoint = [], None
+            self.framed = stretch.checkpoint or self.framed
 
     def unrecorded_verdicts(self) -> dict[bytes, bytes]:
         return {s.seal.nonce: s.verdicts for s in self.stretches if s.verdicts is not None and not s.recorded}

@@ -31,10 +31,9 @@ def resp(*commands):
     return b"".join(hiredis.pack_command(tuple(command)) for command in commands)
 
 
-def opening(number):
-    seal = Seal(
-        VERSION, b"%016d" % number, "a/0/1", number * 1000, ALL_SLOTS, {}, {}, {}, START, {}, "me", {}
-    )
+def opening(number, verdicts=()):
+    nonce, recorded = b"%016d" % number, dict(verdicts)
+    seal = Seal(VERSION, nonce, "a/0/1", number * 1000, ALL_SLOTS, {}, {}, recorded, START, {}, "me", {})
     return b"hset", OWN, b"seal", encode_seal(seal)
 
 
@@ -93,6 +92,20 @@ def frames_of(*reads, start=START, clustered=False):
 
 def commands_of(frame):
     return [command for part in frame.parts for _, commands in unpack_part(part) for command in commands]
+
+
+def test_the_verdict_that_another_agent_recorded_replaces_this_ones():
+    capture, released = Capture(START, KeyRules(), {}), []
+    capture.feed(resp([b"DEL", b"a"]) + echo(1) + resp([b"SET", b"b", b"1"]) + echo(2))
+    capture.stretches[0].verdicts = bytes([Verdict.EVICTED])
+    assert commands_of(capture.derive()[0]) == [[b"@evicted", b"a"]]
+    capture.feed(resp(opening(3, {b"%016d" % 1: bytes([Verdict.DELETED])}), closing(3)))
+    capture.derive()
+    capture.release(released.append)
+    assert [(frame.seq, commands_of(frame)) for frame in released] == [
+        (1, [[b"del", b"a"]]),
+        (2, [[b"SET", b"b", b"1"]]),
+    ]
 
 
 @given(steps_of(writes | others), st.randoms(), st.booleans())
