@@ -242,6 +242,7 @@ class Term:
             self._stop_folding()
         self._enter_sealed()
         merger.finish(batch, reply)
+        self._log_refused_functions(batch)
         self._owes_failures = bool(reply.failures)
         self._context.counts["commands_applied"] += sum(len(commands) for _, commands in batch.frames)
         if self.refusal:
@@ -249,6 +250,13 @@ class Term:
         self._refused = self.refusal = None
         self._ran()
         return True
+
+    def _log_refused_functions(self, batch: Batch) -> None:
+        while errors := self.tail.shard.function_errors:
+            call, error = errors.pop()
+            self._context.counts["functions_refused"] += 1
+            log.error("Redis at %s refused a function: %r", self.master.node, error)
+            self.merger.ledger.conflicts += batch.refused_function(call, error)
 
     def _fold_after(self, seconds: float) -> None:
         self._folding = asyncio.get_running_loop().call_later(seconds, self._fold)
@@ -319,9 +327,6 @@ class Term:
         await tail.judge.tick(info)
         self._context.counts.update(self.merger.contests.counts)
         self.merger.contests.counts.clear()
-        while shard.function_errors:
-            self._context.counts["functions_refused"] += 1
-            log.error("Redis at %s refused a function: %r", self.master.node, shard.function_errors.pop())
         self.restart_floor, seal = self.merger.restart_floor, tail.last_seal
         stale = not seal or (seal.floor, seal.applied) != (self.restart_floor, self.merger.applied)
         try:

@@ -12,7 +12,7 @@ from rreplay.core.commands import OWN_FUNCTION
 from rreplay.core.effects import OWN_PREFIX, Named, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
 from rreplay.core.packed import Packed
-from rreplay.core.writes import Key, Stamp, Write
+from rreplay.core.writes import Conflict, Key, Stamp, Write
 from rreplay.rdb.older import older_stream
 
 _MOST_ARGUMENTS = 7000  # as in the apply script
@@ -62,6 +62,15 @@ class Batch:
             if keys:
                 site, timestamp = site_of(cause.origin).encode(), b"%d" % cause.timestamp
                 self.notices.add(0, [b"@notify", stream, b"%d" % length, b"%d" % db, site, timestamp, keys])
+
+    def refused_function(self, call: Command, error: str) -> list[Conflict]:
+        """The write behind a command that ran outside the script."""
+        found = []
+        for cause, db, commands in self.causes:
+            stamp = Stamp(cause.timestamp, cause.origin, cause.seq, cause.seen)
+            sent = (c for c in commands if c[0] == b"@function" and c[2:] == call[1:])
+            found += [Conflict(db, c[1], "refused", stamp.write(0, c), None, error.encode()) for c in sent]
+        return found[-1:]
 
     def script(self, dialect: rdb.Dialect, cluster: bool) -> tuple[list[Run], list[Command]]:
         """What the script runs, and the commands that Redis allows only outside one."""

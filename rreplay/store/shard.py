@@ -53,7 +53,7 @@ class Shard:
         self.disturbed = False  # a batch was refused because slots are moving
         self.homeless = False  # the own key has gone with its slot
         self.renewed_at = time.monotonic()
-        self.function_errors: list[str] = []
+        self.function_errors: list[tuple[Command, str]] = []
         if self.dialect.version < (7, 0):
             version = ".".join(map(str, self.dialect.version))
             raise UserError(f"Redis at {connection.node} is version {version}; upgrade it to 7.0 or newer")
@@ -78,11 +78,12 @@ class Shard:
         if self.is_cluster:
             runs = [(db, _within_slots(commands)) for db, commands in runs]
         if outside:
-            for reply in await self.connection.pipeline([tuple(command) for command in outside]):
+            replies = await self.connection.pipeline([tuple(command) for command in outside])
+            for command, reply in zip(outside, replies, strict=True):
                 if isinstance(reply, RedisError) and reply.code != "ERR":
                     raise reply
                 if isinstance(reply, RedisError) and "not found" not in str(reply):
-                    self.function_errors.append(str(reply))
+                    self.function_errors.append((command, str(reply)))
         # An agent that was frozen cannot know that nobody took over before the key was flushed.
         began = time.monotonic()
         may_create = began - self.renewed_at < LEASE_S

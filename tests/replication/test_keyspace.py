@@ -235,3 +235,16 @@ def test_only_chosen_channels_cross_sites_and_each_message_comes_once(new_pair, 
 
     assert heard(b) == expected
     assert heard(a) == channels
+
+
+def test_a_library_whose_function_name_is_taken_is_logged_as_refused(new_pair):
+    group = new_pair()
+    with partition(group):
+        for site in group:
+            code = f"#!lua name=of_{site.name}\nredis.register_function('same', function() return 1 end)"
+            site.client().function_load(code)
+    for site, other in zip(group, "ba", strict=True):
+        [record] = wait_until(lambda site=site: conflicts(site), PATIENCE)
+        assert (record["reason"], record["loser"]["site"]) == ("refused", other)
+        assert record["key"].endswith(f"of_{other}")
+        assert "already exists" in record["error"]
