@@ -50,10 +50,12 @@ def adopt(history: History, right: Canonical) -> Step | None:
     if not named or not (payload or kept) or _shares_a_score(history.writes):
         return None
 
-    content = history.content
-    if content is None or not history.fingerprint or (isinstance(content, list) and content[1]):
-        return Step(probe=[b"@content", key, b"%d" % lists.WHOLE_LIST])
-    if type_of(content) not in ("", family):
+    # A long list that was deleted is mostly to go. Its ends tell a replay what to put back.
+    ends_do = not (payload or history.displaced or any(write.name == b"@insert" for write in kept))
+    if probe := lists.probe(history, lists.reach_of_leftovers(ran) if ends_do else lists.WHOLE_LIST):
+        return probe
+    content = history.content or b""
+    if type_of(content) not in ("", family) or (isinstance(content, list) and content[1]):
         return None
     try:
         mine, expected = _elements(content, family), _expected(_elements(payload, family), kept, family)

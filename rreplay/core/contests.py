@@ -25,6 +25,7 @@ _WORK_PER_KEY = 10
 _REST_US = 2000  # a hot key's next client write often makes the mend needless
 _REST_PER_WRITE_US = 40
 _REST_PER_KILOBYTE_US = 200
+_LONGEST_REST_FOR_SIZE_US = 4_000_000
 _REST_OF_CALM_QUEUE_US = 30_000  # a producer and a consumer keep it contended, yet seldom wrong
 _WAIT_US = 100_000
 _WAIT_PER_KEY_US = 200
@@ -227,7 +228,8 @@ class Contests:
             self._lost += miscounts.lost(history) if step is SETTLED else ()
         (self._waiting.add if step.waiting or history.failures else self._waiting.discard)((db, key))
         size = max((_size(w.command[2]) for w in history.writes if w.kind in _WITH_VALUE), default=0)
-        rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US + size * _REST_PER_KILOBYTE_US // 1024
+        rest_us = _REST_US + len(history.writes) * _REST_PER_WRITE_US
+        rest_us += min(size * _REST_PER_KILOBYTE_US // 1024, _LONGEST_REST_FOR_SIZE_US)
         if step is SETTLED and history.writes and history.writes[-1].kind in (Kind.PUSH, Kind.TAKE):
             rest_us += _REST_OF_CALM_QUEUE_US
         backoff_us = min(_LONGEST_BACKOFF_US, 50_000 << min(history.failures, 10)) if history.failures else 0

@@ -17,7 +17,9 @@ def _lane(write: Write) -> Lane | None:
     if name in (b"lpush", b"rpush"):
         return "push", name[:1].upper()
     if name == b"@give":
-        return "push", command[2]
+        return "give", command[2]
+    if name == b"@ltake" and command[2][0].lower() == b"lrem":
+        return "remove", b""
     if pop := pop_of(command):
         return "pop", pop[0]
     if name == b"@xadd":
@@ -33,8 +35,10 @@ def _lane(write: Write) -> Lane | None:
 
 def _commute(a: Lane, b: Lane) -> bool:
     match sorted((a[0], b[0])):
-        case ["push", "push"] | ["pop", "push"] | ["group", "group"]:
+        case ["give" | "pop" | "push", "push"] | ["give", "give" | "pop"] | ["group", "group"]:
             return a[1] != b[1]
+        case ["push", "remove"]:  # unless both name one element
+            return True
         case ["cell", "cell"] | ["append", "group"] | ["append" | "erase", "erase"]:
             return True
     return False
@@ -54,6 +58,24 @@ def trusted(write: Write, census: Write | None, strays: Strays) -> bool:
 class Lanes:
     def __init__(self) -> None:
         self._last: dict[tuple[Origin, Lane], Write] = {}
+        self._pushes: list[Write] = []  # not yet in `_naming`, which only an LREM makes worth filling
+        self._naming: dict[tuple[str, bytes], dict[Origin, Write]] = {}  # by action and element
+
+    def _naming_the_same(self, write: Write, action: str) -> list[Write]:
+        """Each origin's last LREM of what this write pushes, or last push of what it removes."""
+        if action == "remove":
+            element = write.command[2][3]
+            self._naming.setdefault((action, element), {})[write.origin] = write
+            for push in self._pushes:
+                for pushed in push.command[2:]:
+                    self._naming.setdefault(("push", pushed), {})[push.origin] = push
+            self._pushes = []
+            return list(self._naming.get(("push", element), {}).values())
+        if action != "push":
+            return []
+        self._pushes.append(write)
+        elements = write.command[2:] if self._naming else ()
+        return [other for each in elements for other in self._naming.get(("remove", each), {}).values()]
 
     def add(self, write: Write, census: Write | None = None) -> bool:
         """Whether the write clashes with an earlier one whose place the census has not fixed."""
@@ -61,10 +83,8 @@ class Lanes:
         if lane is None:
             return False
         self._last[write.origin, lane] = write
-        return any(
-            write.concurrent(other)
-            and not _commute(lane, other_lane)
-            and not (census and census.covers(other))
-            for (origin, other_lane), other in self._last.items()
-            if origin != write.origin
-        )
+        rivals = self._naming_the_same(write, lane[0])
+        for (origin, other_lane), other in self._last.items():
+            if origin != write.origin and write.concurrent(other) and not _commute(lane, other_lane):
+                rivals.append(other)
+        return any(write.concurrent(other) and not (census and census.covers(other)) for other in rivals)

@@ -29,7 +29,7 @@ def matter(ran: list[Write], is_own: Callable[[Write], bool]) -> bool:
 def of(ran: list[Write], content: Any) -> Left:
     """`content` is a list's head, hidden length and tail, or else a payload. No key is an empty one."""
     if not isinstance(content, bytes):
-        return _of_list(ran, *content)
+        return _of_list(ran, *content[:3])
     if not content:
         return _of_list(ran, [], 0, []) | _of_zset(ran, set())
     return _of_zset(ran, set(rdb.zset_members(content))) if rdb.payload_type(content) == "zset" else {}

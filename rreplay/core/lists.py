@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rreplay.core.effects import Kind
 from rreplay.core.frames import Command
-from rreplay.core.history import History, brings_element
+from rreplay.core.history import History, brings_element, is_replacement
 from rreplay.core.pops import pop_of
 from rreplay.core.steps import Step
 from rreplay.core.writes import Write
@@ -35,7 +35,7 @@ class Ends(NamedTuple):
 
 def reach(writes: Iterable[Write]) -> int:
     """How deep into either end these writes can have changed a list."""
-    depth = MARGIN
+    depth, replaced = MARGIN, 0
     for write in writes:
         name, command = write.name, write.command
         if name in (b"lpush", b"rpush"):
@@ -44,9 +44,25 @@ def reach(writes: Iterable[Write]) -> int:
             depth += 1
         elif pop := pop_of(command):
             depth += pop[1]
+        elif is_replacement(write):
+            replaced = max(replaced, abs(int(command[2][2])))
         elif write.effect.family == "list":
             return WHOLE_LIST
-    return depth
+    return depth + replaced
+
+
+def reach_of_leftovers(writes: Iterable[Write]) -> int:
+    """How much of each end shows what is left of these writes' pushes."""
+    return MARGIN + sum(len(write.command) - 2 for write in writes if write.kind is Kind.PUSH)
+
+
+def probe(history: History, depth: int) -> Step | None:
+    """None once the last probe shows that much of each end. It reads more, as clients go on pushing."""
+    content = history.content
+    is_short = isinstance(content, list) and content[1] and len(content[0]) < depth
+    if content is None or not history.fingerprint or is_short:
+        return Step(probe=[b"@content", history.key, b"%d" % (depth + _SLACK)])
+    return None
 
 
 def _places(elements: list[bytes], anchor: list[bytes]) -> Iterator[int]:

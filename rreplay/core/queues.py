@@ -22,6 +22,7 @@ from rreplay.core.writes import Write
 
 _PATIENCE_US = 1_000_000  # before a site that did not consume last ships a census itself
 _PATIENCE_PER_KEY_US = 2000
+_SHORT_LIST = 2000  # elements at each end
 
 
 def is_queue(right: Canonical) -> bool:
@@ -66,7 +67,9 @@ def _step(history: History, right: Canonical, ran: list[Write], moment: Moment) 
     places: Collection[int] = ()
     if _only_replacements_race(history, right, ran):
         pushes_disputed = bool(census) or _is_disputed(right, _others(later), {})
-        mend, places = replacements.by_index(history, right.rest, pushes_disputed, moment)
+        conforms = census and census is not queue.conformed and not moment.is_own(census)
+        depth = _depth_to_conform(history, right, census) if census and conforms else _SHORT_LIST
+        mend, places = replacements.by_index(history, right.rest, pushes_disputed, depth, moment)
         if mend is not SETTLED:
             return mend
         if places:
@@ -171,6 +174,13 @@ def _is_disputed(right: Canonical, later: list[Write], strays: Strays) -> bool:
     return False
 
 
+def _depth_to_conform(history: History, right: Canonical, census: Write) -> int:
+    """Enough to find the census's ends again, whatever has happened since."""
+    ends = census.command[2]
+    listed = len(ends[0]) if ends and not isinstance(ends, bytes) and ends[1] else lists.WHOLE_LIST
+    return listed + lists.reach(right.rest) + history.queue.depth
+
+
 def _conform(
     history: History,
     right: Canonical,
@@ -188,17 +198,13 @@ def _conform(
         return streams.install(history, right, census, later, disputed, moment)
     content, history.content = history.content, None
     if content is None or not history.fingerprint:
-        # Deep enough to find the census's ends again, whatever has happened since.
-        listed = len(payload[0]) if family == "list" and payload and payload[1] else lists.WHOLE_LIST
-        depth = listed + lists.reach(right.rest) + queue.depth
-        return Step(probe=[b"@content", history.key, b"%d" % depth])
+        return Step(probe=[b"@content", history.key, b"%d" % _depth_to_conform(history, right, census)])
     queue.conformed, queue.waiting_since_us = census, 0
     history.trim_below(census, moment.floor)
     types = {family, type_of(content)} - {""}
     if types == {"list"}:
-        step = lists.conform(
-            history, census, lists.Ends._make(content or ([], 0, [])), later, disputed, places
-        )
+        ends = lists.Ends._make(content[:3] or ([], 0, []))
+        step = lists.conform(history, census, ends, later, disputed, places)
     elif types == {"zset"} and isinstance(content, bytes):
         step = _conform_zset(history, census, content, later)
     else:

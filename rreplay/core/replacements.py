@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Collection
 from itertools import accumulate
 
-from rreplay.core import lists
 from rreplay.core.frames import Origin
 from rreplay.core.history import History, is_replacement
 from rreplay.core.steps import SETTLED, Moment, Step
@@ -33,19 +32,35 @@ class _Pushes:
 
 
 def by_index(
-    history: History, writes: list[Write], pushes_disputed: bool, moment: Moment
+    history: History, writes: list[Write], pushes_disputed: bool, depth: int, moment: Moment
 ) -> tuple[Step, Collection[int]]:
-    """With the places concerned. None, if an index may mean another element here: a census must do."""
+    """With the places concerned. None, if an index may mean another element here: a census must do.
+
+    Its probe also reads `depth` elements of each end, for the step that follows.
+    """
     key, content = history.key, history.content
-    if content is None or not history.fingerprint or (isinstance(content, list) and content[1]):
-        return Step(probe=[b"@content", key, b"%d" % lists.WHOLE_LIST]), ()
-    elements = [] if isinstance(content, bytes) else content[0]
-    left, right, size = _Pushes(writes, b"lpush"), _Pushes(writes, b"rpush"), len(elements)
-    fixed = range(left.total, size - right.total) if pushes_disputed else range(size)
-    places: dict[int, list[Write]] = {}
+    left, right = _Pushes(writes, b"lpush"), _Pushes(writes, b"rpush")
+    indexed = []
     for write in filter(is_replacement, writes):
         index = int(write.command[2][2])
-        place = index + left.unseen_by(write) if index >= 0 else size + index - right.unseen_by(write)
+        indexed.append(
+            (index + left.unseen_by(write) if index >= 0 else index - right.unseen_by(write), write)
+        )
+    if isinstance(content, bytes) and history.fingerprint:
+        return SETTLED, ()
+    read = content if isinstance(content, list) and history.fingerprint else []
+    found = {int(index): element for index, *element in read[3]} if len(read) > 3 else {}
+    if read and not read[1]:  # all of it, so LSETs made since the probe need no other
+        found = {i: [read[0][i]] if -len(read[0]) <= i < len(read[0]) else [] for i, _ in indexed}
+    if any(index not in found for index, _ in indexed):
+        indexes = [b"%d" % index for index in sorted({index for index, _ in indexed})]
+        return Step(probe=[b"@content", key, b"%d" % depth, indexes]), ()
+    size = len(read[0]) + read[1] + len(read[2])
+    elements = {index % size: element[0] for index, element in found.items() if element}
+    fixed = range(left.total, size - right.total) if pushes_disputed else range(size)
+    places: dict[int, list[Write]] = {}
+    for index, write in indexed:
+        place = index if index >= 0 else size + index
         if place not in fixed:
             return SETTLED, ()
         places.setdefault(place, []).append(write)

@@ -182,8 +182,14 @@ special['@guard'] = function(c)
   if sum ~= string.sub(c[5], 1, 40) or size < (tonumber(string.sub(c[5], 41)) or 0) then refuse(c[2]) end
 end
 
+-- It may also name indexes of a list. They follow the ends, each with its element if it has one.
 special['@content'] = function(c)
-  tell('content', c[2], content_of(c[2], tonumber(c[3])), fingerprint(c[2], GUARD_ELEMENTS))
+  local content = content_of(c[2], tonumber(c[3]))
+  if c[4] and type(content) == 'table' then
+    content[4] = {}
+    for i, index in ipairs(c[4]) do content[4][i] = {index, call('lindex', c[2], index) or nil} end
+  end
+  tell('content', c[2], content, fingerprint(c[2], GUARD_ELEMENTS))
 end
 
 special['@scan'] = function(c)
