@@ -8,7 +8,7 @@ a deadline to a counter that they counted on from a copy that has ended.
 from typing import NamedTuple
 
 from rreplay.core.canonical import Living, by_order, living, living_for, name_of
-from rreplay.core.effects import INCREMENTS, Kind, deadline_of, is_doom
+from rreplay.core.effects import COUNTING, Kind, deadline_of, is_doom
 from rreplay.core.frames import Command
 from rreplay.core.history import History, since_reset
 from rreplay.core.steps import Moment, is_deadline
@@ -78,7 +78,7 @@ def doom(history: History, moment: Moment) -> Command | None:
     """A client that counted on from a count that has ended did not see 1, so it will set no deadline."""
     ordered = sorted(history.writes, key=by_order)
     now = living(ordered)
-    counted = [write for write in now.writes if write.name in INCREMENTS and moment.is_own(write)]
+    counted = [write for write in now.writes if write.name in COUNTING and moment.is_own(write)]
     if (
         all(notice.name == b"@emptied" for notice in now.ended)
         or not counted

@@ -118,6 +118,7 @@ EFFECTS: dict[bytes, Effect] = {
 EFFECTS |= {name.upper(): effect for name, effect in EFFECTS.items() if name[:1] != b"@"}
 
 INCREMENTS = frozenset({b"incr", b"incrby", b"hincrby", b"zincrby"})
+COUNTING = INCREMENTS | {b"@keep", b"@hkeep"}  # as INCRBYFLOAT and HINCRBYFLOAT arrive
 READS_OTHER_KEYS = frozenset({b"@derive", b"@merge"})
 SWEEPS = frozenset({b"@flush", b"@swap"})
 NEED_HISTORY = frozenset({b"@census", b"@want", b"@kept", b"@failed", b"@astray", b"@fetch", b"@pull"})

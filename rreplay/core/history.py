@@ -6,7 +6,7 @@ from typing import Any
 
 from rreplay.core import leftovers
 from rreplay.core.canonical import MARKS, RESETS, WHOLE, by_order, canonical, without_revived
-from rreplay.core.effects import NEVER, Cell, Kind, deadline_of, defused, is_doom, narrowed
+from rreplay.core.effects import COUNTING, NEVER, Cell, Kind, deadline_of, defused, is_doom, narrowed
 from rreplay.core.frames import Command, Origin
 from rreplay.core.lanes import Lanes, Strays, trusted
 from rreplay.core.pops import counted_pop
@@ -21,7 +21,7 @@ _HOLD_MS = 1000
 _SUMMARIES = (Kind.NOTICE, Kind.SNAPSHOT, Kind.CENSUS)
 
 Content = bytes | list[Any]
-"""A value as DUMP gives it, or a list's `Ends`."""
+"""A value as DUMP gives it, or a list's `Ends` and then any elements that the probe named by index."""
 
 
 @dataclass(slots=True, eq=False)
@@ -143,7 +143,7 @@ class History:
 
     def ran_own(self, write: Write) -> None:
         renews = write.name in (b"@expire", b"persist") and not is_doom(write.command)
-        if renews or write.kind is Kind.ADD:
+        if renews or write.name in COUNTING:
             self.expiry.ran_before[write.order] = self.ran, len(self.ran)
         self.ran += self.with_implied(write)
 

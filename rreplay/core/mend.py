@@ -3,12 +3,11 @@
 Every step can itself race with a client. The stream shows that, and the rule runs again.
 """
 
-from rreplay.core import copies, leftovers, queues
+from rreplay.core import copies, leftovers, lists, queues
 from rreplay.core.adoption import adopt
-from rreplay.core.canonical import Canonical, by_order, canonical, effective
+from rreplay.core.canonical import Canonical, by_order, canonical, effective, living
 from rreplay.core.effects import Cell, FieldDeadline, Kind, deadline_of, is_doom, narrowed, without_deadline
 from rreplay.core.history import History, brings_element
-from rreplay.core.lists import WHOLE_LIST
 from rreplay.core.steps import SETTLED, WAITING, Moment, Step, is_deadline
 from rreplay.core.writes import Floor, Order, Write
 
@@ -44,7 +43,7 @@ def next_step(history: History, moment: Moment) -> Step:
     history.ran = [right.start, *right.rest] if right.start else right.rest
     if history.owes_snapshot or _is_asked(history, right, moment):
         return _snapshot(history, right, moment)
-    if _awaits_notice(right, moment):
+    if _awaits_notice(right, moment) or _awaits_rival(history, moment):
         return WAITING
     history.queue.in_step, history.failures, history.expiry.outlived, history.queue.left = True, 0, False, {}
     return SETTLED
@@ -84,6 +83,11 @@ def _awaits_notice(right: Canonical, moment: Moment) -> bool:
         if write and (deadline := deadline_of(write.command)) is not None:
             return not moment.is_own(write) and 0 <= moment.now_ms - deadline < _NOTICE_MS
     return False
+
+
+def _awaits_rival(history: History, moment: Moment) -> bool:
+    """An increment that failed here has not lost while another site's snapshot, which has it, may come."""
+    return bool(history.miscounts) and not history.miscounts[-1].within(moment.stable)
 
 
 def _holds(history: History, right: Canonical, moment: Moment) -> bool:
@@ -241,8 +245,8 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
     if queues.is_queue(right) and not (history.lacking or history.displaced):
         ran = history.in_copy()
         if leftovers.matter(ran, moment.is_own):
-            if history.content is None or not history.fingerprint:
-                return Step(probe=[b"@content", key, b"%d" % WHOLE_LIST])
+            if probe := lists.probe(history, lists.reach_of_leftovers(ran)):
+                return probe
             history.queue.left |= leftovers.of(ran, history.content)
     if start.kind is Kind.NOTICE or (start.kind is Kind.SNAPSHOT and not start.command[2]):
         first = [b"del", key]
@@ -256,9 +260,16 @@ def _replay(history: History, right: Canonical, moment: Moment) -> Step:
         # No site conforms to its own census, yet this copy is no longer what that one showed.
         history.queue.astray |= bool(right.census and moment.is_own(right.census))
         return Step([first, *again.commands], [start, *again.writes])
-    # The increments before a doom may have ended, and it would find no key there.
-    rest = sorted(rest, key=lambda write: is_doom(write.command))
+    rest = sorted(rest, key=lambda write: is_deadline(write) and _may_find_no_key(write, rest, history))
     return Step([first, *map(moment.runnable, rest)], [start, *rest])
+
+
+def _may_find_no_key(deadline: Write, rest: list[Write], history: History) -> bool:
+    """In its own place in a replay: the writes before it have ended, or later ones stand for them."""
+    if is_doom(deadline.command):
+        return True
+    alive = living(sorted(history.writes, key=by_order)).writes if deadline is rest[0] else []
+    return any(w.kind in _CELL_KINDS and not is_deadline(w) and w.order < deadline.order for w in alive)
 
 
 def _may_be_answered(history: History, moment: Moment) -> bool:

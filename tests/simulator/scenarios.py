@@ -343,7 +343,7 @@ def busy_windows_end(world):
     choose = world.random
     life_ms, lag = choose.choice([10, 30, 100]), choose.choice([3, 8, 12])
     keys = [b"hits:%d" % n for n in range(4)]
-    world.mortal = [(0, key) for key in keys]
+    world.mortal, floats = [(0, key) for key in keys], keys[2:]
     stops, sent = {key: choose.randrange(30, 80) for key in keys}, deque(maxlen=lag)
     pace = {site: choose.choice([0.3, 0.8, 1]) for site in world.sites}
     for round_number in range(90):
@@ -355,7 +355,8 @@ def busy_windows_end(world):
                 if choose.random() < 0.6:
                     site.expire()
                     for key in (key for key in keys if round_number < stops[key]):
-                        if site.call(0, "INCR", key) == 1:
+                        count = ("INCRBYFLOAT", key, 1) if key in floats else ("INCR", key)
+                        if int(site.call(0, *count)) == 1:
                             site.call(0, "PEXPIREAT", key, site.now_ms + life_ms)
             if choose.random() < 0.3:
                 site.report()
@@ -366,7 +367,7 @@ def busy_windows_end(world):
         world.settle()
         world.now_us += 5_000_000
     world.settle()
-    assert not world.contents(), "a counter has no deadline"
+    assert not world.contents(), f"a counter has no deadline: {world.contents()}"
 
 
 SCENARIOS = [

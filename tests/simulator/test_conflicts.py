@@ -70,9 +70,8 @@ def test_a_late_trim_spares_what_its_site_had_not_seen(runner):
         ("SET n 0", [f"INCRBY n {2**62}"] * 2, {f"incrby n {2**62}"}),
         ("HSET n f 1", ["HSET n f text", "HINCRBY n f 2; HINCRBY n g 3"], {"hincrby n f 2"}),
         ("HSET n f text", ["HSET n f 1; HINCRBY n f 2", "HSET n f text2; HSET n f 5; HINCRBY n g 1"], None),
-        ("ZADD n 1 m", ["ZINCRBY n inf m", "ZINCRBY n -inf m"], {"zincrby n inf m", "zincrby n -inf m"}),
     ],
-    ids=["overflow", "text", "overwritten", "infinities"],
+    ids=["overflow", "text", "overwritten"],
 )
 def test_an_increment_that_fails_only_once_merged_is_logged(runner, before, turns, lost):
     exists, found = partitioned(runner, before, *turns, read="EXISTS n")
@@ -85,3 +84,14 @@ def test_long_pushes_that_a_history_keeps_on_disk_run_again_whole(runner):
     turns = f"SET list text; DEL list; RPUSH list {' '.join(jobs[:50])}", f"RPUSH list {' '.join(jobs[50:])}"
     left, _ = partitioned(runner, "RPUSH list old", *turns, read="LRANGE list 0 -1")
     assert sorted(left, key=int) == [job.encode() for job in jobs]
+
+
+@pytest.mark.parametrize("turns", [("APPEND n x", "INCR n"), ("INCR n", "APPEND n x")])
+def test_an_increment_beside_an_append_is_logged_only_if_it_is_lost(runner, turns):
+    value, lost = partitioned(runner, "SET n 5", *turns, read="GET n")
+    assert (value, {line.lower() for line in lost}) in [(b"6x", set()), (b"5x", {"incr n"})]
+
+
+def test_of_opposite_infinities_the_one_that_does_not_stay_is_logged(runner):
+    score, lost = partitioned(runner, "ZADD n 1 m", "ZINCRBY n inf m", "ZINCRBY n -inf m", read="ZSCORE n m")
+    assert {line.lower() for line in lost} == {f"zincrby n {-float(score)} m"}

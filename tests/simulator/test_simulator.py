@@ -159,3 +159,8 @@ def test_removing_a_rule_breaks_a_promise(runner, monkeypatch, scenario, owner, 
     with pytest.raises(AssertionError):
         for seed in [91, 822] if owner is copies else range(200):
             runner.run(scenario, seed)
+
+
+@pytest.mark.parametrize("seed", [10, 16])
+def test_a_replay_keeps_the_deadline_of_a_counter_whose_first_value_is_superseded(runner, seed):
+    runner.run(scenarios.busy_windows_end, seed)
