@@ -212,13 +212,13 @@ def _wait_copied(site):
     goals = [
         wait_until(partial(heads, agent), 60, f"{agent} to hold rings", erasing) for agent in site.agents
     ]
-    for agent, goal in zip(site.agents, reversed(goals), strict=True):
-        wait_until(
-            lambda agent=agent, goal=goal: covers(heads(agent), goal),
-            60,
-            f"{agent} to copy its site's rings",
-            erasing,
-        )
+
+    def has_copied(agent, other, goal):
+        held = heads(other)  # less the origins that were retired meanwhile
+        return covers(heads(agent), {name: last for name, last in goal.items() if name in held})
+
+    for agent, other, goal in zip(site.agents, reversed(site.agents), reversed(goals), strict=True):
+        wait_until(partial(has_copied, agent, other, goal), 60, f"{agent} to copy its site's rings", erasing)
 
 
 @fault
