@@ -10,8 +10,8 @@ from rreplay.backlog import Backlog
 from rreplay.backlog.conflicts import ConflictLog
 from rreplay.config import Config
 from rreplay.core.clock import HybridClock
-from rreplay.core.routing import KeyRules, Route
-from rreplay.core.selection import Opener
+from rreplay.core.merging.selection import Opener
+from rreplay.core.sites.routing import KeyRules, Route
 from rreplay.link import Mesh
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rreplay.agent.console.control import Command
 from rreplay.agent.context import Context
-from rreplay.agent.control import Command
-from rreplay.agent.term import Term
+from rreplay.agent.shard.term import Term
 
 
 class Feature:

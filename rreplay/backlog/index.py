@@ -9,7 +9,7 @@ from rreplay.backlog.rings import Backlog
 from rreplay.backlog.tables import Row, open_database
 from rreplay.core.effects import EFFECTS, NO_KEY, OWN_PREFIX, Kind
 from rreplay.core.frames import Frame, Origin, Position, unpack_part
-from rreplay.core.partial import suits_merge
+from rreplay.core.tailing.partial import suits_merge
 
 VERSION = 1
 EVERY_DATABASE = -1

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rreplay.backlog.ring import Ring, RingInfo, ring_directory, stored_origins
 from rreplay.backlog.segment import Stored, write_checkpoint
 from rreplay.core.frames import Frame, Origin, Position, encode_frame
-from rreplay.core.retirement import Retired
+from rreplay.core.sites.retirement import Retired
 
 CACHE_BYTES = 16 * 1024 * 1024
 MAX_RESERVE_BYTES = 1024**3

@@ -13,8 +13,8 @@ import msgpack
 import msgspec
 
 from rreplay.backlog.spill import Spill
-from rreplay.core.coalesce import Placed, by_key
 from rreplay.core.frames import Command
+from rreplay.core.merging.coalesce import Placed, by_key
 from rreplay.core.writes import Stamp
 
 _LARGEST_COPY = 16 * 1024

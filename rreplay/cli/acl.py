@@ -17,7 +17,7 @@ def acl(
     json: JsonOption = False,
 ) -> None:
     """Print the least Redis ACL that this config needs. Pipe it to redis-cli."""
-    from rreplay.agent.acl import acl_rules
+    from rreplay.agent.console.acl import acl_rules
 
     settings = load_config(config)
     user, password = settings.redis.username or "rreplay", settings.redis.password

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rreplay.agent.client import AgentDown, ask_one
+from rreplay.agent.console.client import AgentDown, ask_one
 from rreplay.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -72,8 +72,8 @@ def _origins(reader: "BacklogReader", name: str | None, offset: int | None = Non
 
 
 def _stored_rings(reader: "BacklogReader") -> list[dict[str, Any]]:
-    from rreplay.agent.progress import ring_rows, site_positions
-    from rreplay.core.topology import Node
+    from rreplay.agent.console.progress import ring_rows, site_positions
+    from rreplay.core.sites.topology import Node
     from rreplay.link.knowledge import Knowledge
     from rreplay.link.mesh import STATE_FILE
 
@@ -196,7 +196,7 @@ def check(
     json: JsonOption = False,
 ) -> None:
     """Read every frame and verify its checksum. Exits with 1 if any is damaged."""
-    from rreplay.agent.orders import child_directories
+    from rreplay.agent.service.orders import child_directories
     from rreplay.cli.entries import origins_named
 
     main = _reader(config, data_dir)

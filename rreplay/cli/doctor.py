@@ -1,7 +1,7 @@
 import msgspec
 import typer
 
-from rreplay.agent.client import AgentDown, ask_one
+from rreplay.agent.console.client import AgentDown, ask_one
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import print_json, print_table, say
 from rreplay.config import load_config
@@ -11,8 +11,8 @@ def doctor(config: ConfigOption = DEFAULT_CONFIG, json: JsonOption = False) -> N
     """Check Redis, the disk, the clocks and the peers, and print each fix. Exits with 1 on an error."""
     import asyncio
 
-    from rreplay.agent.checks import Finding
-    from rreplay.agent.doctor import examine
+    from rreplay.agent.console.checks import Finding
+    from rreplay.agent.console.doctor import examine
 
     settings, peers = load_config(config), None
     findings = [

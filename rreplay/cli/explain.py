@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rreplay.agent.client import ask_one, locate
+from rreplay.agent.console.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SinceOption, key_bytes, moment_us
 from rreplay.cli.output import escape, human_size, human_time, print_json, print_table, say
 

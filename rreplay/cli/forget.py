@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from rreplay.agent.client import ask_one, locate
+from rreplay.agent.console.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, print_json, say
 

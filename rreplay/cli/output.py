@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rreplay.agent.text import escape, human_duration, human_size, human_time, printable
+from rreplay.agent.console.text import escape, human_duration, human_size, human_time, printable
 from rreplay.errors import UserError
 
 __all__ = [

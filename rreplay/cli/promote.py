@@ -1,4 +1,4 @@
-from rreplay.agent.client import ask_one, locate
+from rreplay.agent.console.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import note, print_json, say
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from rreplay.agent.client import ask_one, locate
+from rreplay.agent.console.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, note, print_json, print_table, say
 

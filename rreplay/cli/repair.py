@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rreplay.agent.client import ask, ask_one, locate
+from rreplay.agent.console.client import ask, ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, DryRunOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, note, print_json, print_table, say
 from rreplay.cli.verify import UNKNOWN, SitesArgument, summary

@@ -10,6 +10,6 @@ def run(config: ConfigOption = DEFAULT_CONFIG) -> None:
 
     import uvloop
 
-    from rreplay.agent.supervisor import run_agent
+    from rreplay.agent.service.supervisor import run_agent
 
     uvloop.run(run_agent(config))

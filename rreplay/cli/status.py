@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rreplay.agent.client import ask_one, locate
+from rreplay.agent.console.client import ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import human_duration, human_size, print_json, print_table, say
 from rreplay.errors import UserError

@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rreplay.agent.client import AgentDown, ask_one
+from rreplay.agent.console.client import AgentDown, ask_one
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, YesOption
 from rreplay.cli.output import confirm, escape, human_duration, human_size, print_json, print_table, say
 from rreplay.config import Config, load_config
@@ -106,7 +106,7 @@ def _row(item: tuple[str, dict[str, Any]]) -> tuple[Any, ...]:
 def _preview(settings: Config, site: str | None) -> Any:
     import asyncio
 
-    from rreplay.agent.preview import preview_without_agent
+    from rreplay.agent.sync.preview import preview_without_agent
 
     try:
         return ask_one(settings, "sync.preview", site, None)

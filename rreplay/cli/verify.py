@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rreplay.agent.client import ask, locate
+from rreplay.agent.console.client import ask, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import escape, note, print_json, say
 from rreplay.errors import UserError

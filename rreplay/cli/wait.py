@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from rreplay.agent.client import AgentDown, ask_one, locate
+from rreplay.agent.console.client import AgentDown, ask_one, locate
 from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, seconds
 from rreplay.cli.output import note, print_json, say
 from rreplay.errors import UserError

@@ -12,7 +12,7 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from rreplay.agent.client import ask_one
+from rreplay.agent.console.client import ask_one
 from rreplay.config.model import Location
 from rreplay.lab.host import LOOPBACK, Host, Process
 

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Protocol
 
-from rreplay.core.topology import NodeId
+from rreplay.core.sites.topology import NodeId
 from rreplay.errors import UserError
 from rreplay.link.connection import Link, printable
 from rreplay.link.messages import CallMessage, Credit, End, Open, Reply, decode, encode

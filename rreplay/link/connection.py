@@ -10,7 +10,7 @@ from typing import Protocol, cast
 import msgspec
 
 from rreplay.core.frames import FrameError, Origin
-from rreplay.core.topology import node_id
+from rreplay.core.sites.topology import node_id
 from rreplay.link.messages import (
     End,
     Heartbeat,

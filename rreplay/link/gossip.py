@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
-from rreplay.core.topology import NodeId
+from rreplay.core.sites.topology import NodeId
 from rreplay.link.connection import Link
 from rreplay.link.messages import Gossip, ProtocolError, Update, decode, encode
 

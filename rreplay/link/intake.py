@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from rreplay.backlog import Backlog
 from rreplay.backlog.ring import can_name_ring
 from rreplay.core.frames import MAX_PATH, Frame, FrameError, Origin, decode_frame, site_of, site_uuid, visit
-from rreplay.core.retirement import is_sum
+from rreplay.core.sites.retirement import is_sum
 from rreplay.link.connection import Link
 from rreplay.link.knowledge import Knowledge
 from rreplay.link.messages import MAX_SEQ, Lack, ProtocolError, Subscribe, Unsubscribe

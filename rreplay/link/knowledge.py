@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from rreplay.core.frames import Origin, Position, shard_of
-from rreplay.core.reports import Report
-from rreplay.core.retirement import Retired
-from rreplay.core.topology import Node, NodeId, Topology, node_id
+from rreplay.core.sites.reports import Report
+from rreplay.core.sites.retirement import Retired
+from rreplay.core.sites.topology import Node, NodeId, Topology, node_id
 from rreplay.errors import UserError
 from rreplay.link.gossip import GossipMap, Key, Record
 from rreplay.link.messages import decode, encode

@@ -10,8 +10,8 @@ from typing import Any
 from rreplay.backlog import Backlog
 from rreplay.config import Config
 from rreplay.core.frames import Frame, Origin, Position
-from rreplay.core.reports import Report
-from rreplay.core.topology import Node, NodeId, Topology, node_id
+from rreplay.core.sites.reports import Report
+from rreplay.core.sites.topology import Node, NodeId, Topology, node_id
 from rreplay.errors import UserError
 from rreplay.link.calls import CallError, Calls, Handler
 from rreplay.link.connection import TICK_S, Link

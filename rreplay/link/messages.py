@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rreplay.core.frames import Origin
-from rreplay.core.topology import NodeId
+from rreplay.core.sites.topology import NodeId
 
 OLDEST_VERSION = 1
 NEWEST_VERSION = 1

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from rreplay.config import Config
-from rreplay.core.topology import NodeId, node_id
+from rreplay.core.sites.topology import NodeId, node_id
 from rreplay.errors import UserError
 from rreplay.link.connection import Link, Peer
 from rreplay.link.identity import certified_names, load_identity

@@ -10,7 +10,7 @@ import msgspec
 import zstandard
 
 from rreplay.core.frames import Frame, FrameError, Part, site_of
-from rreplay.core.topology import Topology
+from rreplay.core.sites.topology import Topology
 
 # An empty list in a longer form than msgpack ever writes: it unpacks to no commands, yet is no real part.
 _STUB_CONTENT = b"\xdc\x00\x00"

@@ -12,7 +12,7 @@ import msgspec
 
 from rreplay.backlog import Backlog
 from rreplay.core.frames import Frame, FrameError, Origin, site_of
-from rreplay.core.topology import NodeId
+from rreplay.core.sites.topology import NodeId
 from rreplay.link.calls import CallError, Calls
 from rreplay.link.connection import TICK_S
 from rreplay.link.feed import offer

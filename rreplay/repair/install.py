@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from rreplay import rdb
-from rreplay.core.batch import Batch
-from rreplay.core.commands import normal_form
 from rreplay.core.effects import OWN_PREFIX
 from rreplay.core.frames import Command
+from rreplay.core.merging.batch import Batch
 from rreplay.core.packed import Packed
 from rreplay.core.slots import slot_of, slot_tags
+from rreplay.core.tailing.commands import normal_form
 
 _STAGING = OWN_PREFIX + b":part"
 _MSET_PAIRS = 1000

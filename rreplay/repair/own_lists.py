@@ -9,12 +9,12 @@ from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from rreplay.core.canonical import canonical
 from rreplay.core.effects import EFFECTS, NO_KEY, SWEEPS, Kind
 from rreplay.core.frames import Command, Frame, Run, unpack_part
-from rreplay.core.history import History
-from rreplay.core.partial import DEADLINES, suits_merge
-from rreplay.core.pops import pop_of
+from rreplay.core.keys.canonical import canonical
+from rreplay.core.keys.history import History
+from rreplay.core.merging.pops import pop_of
+from rreplay.core.tailing.partial import DEADLINES, suits_merge
 from rreplay.core.writes import Key
 
 MOST_BYTES = 32 * 1024 * 1024  # of pushes, beyond which every list is replaced like any other key

@@ -10,7 +10,7 @@ import msgspec
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.effects import NO_KEY, OWN_PREFIX
 from rreplay.core.frames import ALL_SLOTS, SlotRanges
-from rreplay.core.routing import KeyRules
+from rreplay.core.sites.routing import KeyRules
 from rreplay.core.slots import slot_mask, slots_of
 
 Entry = TypeVar("Entry", bound=Sequence[Any])

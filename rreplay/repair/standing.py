@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rreplay.core.frames import SlotRanges
-from rreplay.core.reports import Report
+from rreplay.core.sites.reports import Report
 from rreplay.core.slots import shared_slots, united, without
 
 LIVE = "live"

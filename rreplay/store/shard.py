@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import msgpack
 
 from rreplay import rdb
-from rreplay.core.batch import Batch, Reply
-from rreplay.core.commands import KeySpec
 from rreplay.core.effects import READS_OTHER_KEYS, names_of
 from rreplay.core.frames import Command
-from rreplay.core.ledger import Server
+from rreplay.core.merging.batch import Batch, Reply
+from rreplay.core.merging.ledger import Server
 from rreplay.core.seals import Seal, decode_seal, encode_seal
 from rreplay.core.slots import slots_of, spelled
+from rreplay.core.tailing.commands import KeySpec
 from rreplay.errors import UserError
 from rreplay.store import script
 from rreplay.store.connection import Connection, RedisError, info_fields, parse_info

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from sites_kit import PATIENCE, conflicts, knows, raw, require, run, settled
 
-from rreplay.core.commands import STREAMED_AS, TABLE
+from rreplay.core.tailing.commands import STREAMED_AS, TABLE
 from rreplay.lab import dump, wait_until
 
 FAR_S = 4_000_000_000

@@ -27,7 +27,8 @@ def lose_redis(site):
 def test_jobs_stay_popped_when_an_agent_dies_in_the_middle_of_a_refill(new_pair):
     a, b = group = new_pair(start=False)
     start_with(
-        b.agent, "import os, rreplay.agent.attempt as a; a.Attempt._adopt_position = lambda *_: os._exit(1)"
+        b.agent,
+        "import os, rreplay.agent.sync.attempt as a; a.Attempt._adopt_position = lambda *_: os._exit(1)",
     )
     group.start()
     stamped(a, "RPUSH jobs old1 old2")
@@ -49,7 +50,9 @@ def test_a_crash_before_the_seal_that_tells_of_a_flush_still_ends_in_a_refill(ne
     group.barrier()
     b.agent.stop()
     b.client().pipeline().flushall().set("after", 1).execute()
-    start_with(b.agent, "import os, rreplay.agent.term as t; t.Term._note_flush = lambda _: os._exit(1)")
+    start_with(
+        b.agent, "import os, rreplay.agent.shard.term as t; t.Term._note_flush = lambda _: os._exit(1)"
+    )
     assert b.agent.wait_exit() == 1
     b.agent.start()
     assert group.wait_equal().keys() == {(0, b"kept"), (0, b"after")}
@@ -86,7 +89,7 @@ def test_ended_origins_leave_the_seals_and_an_old_data_dir_runs_none_of_their_fr
     new_pair, tmp_path
 ):
     a, b = group = new_pair(start=False, settings={"retention": "1s"})
-    start_with(b.agent, "import rreplay.agent.retiring as r; r.ENDED_MS = 0; r.FEWEST = 2")
+    start_with(b.agent, "import rreplay.agent.shard.retiring as r; r.ENDED_MS = 0; r.FEWEST = 2")
     group.start()
     for losses in (1, 2):
         stamped(b, "INCR count")

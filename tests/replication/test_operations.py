@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from rreplay.agent.budget import directory_size
+from rreplay.agent.service.budget import directory_size
 from rreplay.core.frames import site_uuid
 from rreplay.lab.host import Process
 from rreplay.lab.waiting import wait_until

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from rreplay.config import Config
 from rreplay.config.values import redis_url
-from rreplay.core.globs import matcher
 from rreplay.core.seals import Verdict
+from rreplay.core.sites.globs import matcher
 from rreplay.errors import UserError
 from rreplay.lab.host import LOOPBACK
 from rreplay.store import script

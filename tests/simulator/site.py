@@ -14,18 +14,18 @@ import msgpack
 from rreplay import rdb
 from rreplay.backlog.rows import DiskRows
 from rreplay.core import seals
-from rreplay.core.batch import Batch, Reply
-from rreplay.core.capture import Capture
 from rreplay.core.clock import HybridClock
 from rreplay.core.frames import ALL_SLOTS
-from rreplay.core.ledger import Server
-from rreplay.core.merger import Merger
-from rreplay.core.reports import Report
-from rreplay.core.routing import KeyRules
+from rreplay.core.merging.batch import Batch, Reply
+from rreplay.core.merging.ledger import Server
+from rreplay.core.merging.merger import Merger
+from rreplay.core.merging.selection import Opener, Selector
 from rreplay.core.seals import Checkpoint, Seal, Verdict
-from rreplay.core.selection import Opener, Selector
-from rreplay.core.stability import Stability
-from rreplay.core.stretches import judge_by_events
+from rreplay.core.sites.reports import Report
+from rreplay.core.sites.routing import KeyRules
+from rreplay.core.sites.stability import Stability
+from rreplay.core.tailing.capture import Capture
+from rreplay.core.tailing.stretches import judge_by_events
 from rreplay.store import script
 from rreplay.store.connection import parse_info
 

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from rreplay.core import contests, copies, history, merger
+from rreplay.core.keys import copies, history
+from rreplay.core.merging import contests, merger
 from tests.simulator import scenarios
 
 FEWER_SEEDS = {

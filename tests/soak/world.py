@@ -10,12 +10,12 @@ from pathlib import Path
 
 import redis
 
-from rreplay.agent.budget import directory_size
+from rreplay.agent.service.budget import directory_size
 from rreplay.backlog import BacklogReader
 from rreplay.backlog.conflicts import ConflictLog
 from rreplay.core.frames import unpack_part
-from rreplay.core.retirement import began_ms
 from rreplay.core.seals import KEY_PREFIX, decode_seal, encode_seal
+from rreplay.core.sites.retirement import began_ms
 from rreplay.lab import Cluster, Sentinel, wait_until
 from rreplay.lab.contents import connect, pipelined
 from tests.soak.clients import Client, note_successor

@@ -13,7 +13,7 @@ import uvloop
 from rreplay.backlog import Backlog
 from rreplay.config.model import Config, Peer
 from rreplay.core.frames import ALL_SLOTS, Frame, pack_part, site_uuid
-from rreplay.core.reports import Report
+from rreplay.core.sites.reports import Report
 from rreplay.link import Mesh
 
 SECRET = "s" * 32

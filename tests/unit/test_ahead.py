@@ -3,10 +3,10 @@
 import pytest
 
 from rreplay import rdb
-from rreplay.core.ahead import Ahead
 from rreplay.core.frames import ALL_SLOTS, Frame, pack_part
-from rreplay.core.routing import KeyRules
-from rreplay.core.selection import Opener, Selector
+from rreplay.core.merging.ahead import Ahead
+from rreplay.core.merging.selection import Opener, Selector
+from rreplay.core.sites.routing import KeyRules
 
 REPEATS = [[b"INCR", b"counter"]] * 50
 A_LIST = rdb.payload_of(b"\x01\x01\x03job", 10)

@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.main import get_command
 
-from rreplay.agent.checks import ServerFacts, check_peers, check_server, check_version
-from rreplay.agent.text import escape
+from rreplay.agent.console.checks import ServerFacts, check_peers, check_server, check_version
+from rreplay.agent.console.text import escape
 from rreplay.backlog.conflicts import ConflictLog, Record, Side
 from rreplay.cli import app
 from rreplay.cli.init import init
 from rreplay.cli.options import key_bytes
 from rreplay.config import load_config
-from rreplay.core.commands import normal_form
 from rreplay.core.readable import redis_commands
+from rreplay.core.tailing.commands import normal_form
 from rreplay.errors import UserError, find_user_error
 
 ROOT = Path(__file__).parents[2]
@@ -129,7 +129,7 @@ def test_doctor_notices_old_servers_full_memory_clocks_and_missing_events(tmp_pa
 
 
 def test_the_command_line_loads_nothing_heavy_before_a_command_runs():
-    code = "import sys, rreplay.cli, rreplay.agent.client; print(*sys.modules)"
+    code = "import sys, rreplay.cli, rreplay.agent.console.client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"asyncio", "cryptography", "prometheus_client", "redis", "rich"} & set(loaded.split())
 

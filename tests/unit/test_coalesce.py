@@ -3,7 +3,7 @@ import random
 import fakeredis
 import pytest
 
-from rreplay.core.coalesce import Fold, coalesce
+from rreplay.core.merging.coalesce import Fold, coalesce
 
 
 def random_commands(choose, count):

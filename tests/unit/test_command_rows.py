@@ -2,7 +2,7 @@
 
 import pytest
 
-from rreplay.core.commands import KeySpec, normal_form
+from rreplay.core.tailing.commands import KeySpec, normal_form
 
 SPECS = {b"json.mset": KeySpec(1, -1, 3), b"json.set": KeySpec(1, 1, 1), b"ft.create": KeySpec(0, 0, 0)}
 

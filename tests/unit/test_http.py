@@ -3,7 +3,7 @@ from contextlib import closing
 
 from prometheus_client import CollectorRegistry
 
-from rreplay.agent.http import MAX_CONNECTIONS, listen_http
+from rreplay.agent.console.http import MAX_CONNECTIONS, listen_http
 
 
 def test_idle_connections_give_way_to_a_health_check():

@@ -1,9 +1,9 @@
 """Orders of one key's writes that real servers seldom bring about."""
 
-from rreplay.core.canonical import canonical
-from rreplay.core.history import History
-from rreplay.core.mend import next_step
-from rreplay.core.steps import Moment
+from rreplay.core.keys.canonical import canonical
+from rreplay.core.keys.history import History
+from rreplay.core.keys.mend import next_step
+from rreplay.core.keys.steps import Moment
 from rreplay.core.writes import Floor, Stamp
 
 

@@ -13,9 +13,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from mesh_kit import MB, make_frame
 
-from rreplay.agent.client import ask_one
-from rreplay.agent.control import serve_control
-from rreplay.agent.control_socket import NAME, VERSION
+from rreplay.agent.console.client import ask_one
+from rreplay.agent.console.control import serve_control
+from rreplay.agent.console.control_socket import NAME, VERSION
 from rreplay.backlog import Backlog, BacklogReader
 from rreplay.config.model import Location
 from rreplay.lab import wait_until

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from rreplay.agent.placement import cgroup_limits, default_count, place
+from rreplay.agent.service.placement import cgroup_limits, default_count, place
 
 GB = 1024**3
 

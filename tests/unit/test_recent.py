@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
-from rreplay.core import recent
-from rreplay.core.recent import ANY, RecentKeys
+from rreplay.core.merging import recent
+from rreplay.core.merging.recent import ANY, RecentKeys
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -9,8 +9,8 @@ from rreplay import rdb
 from rreplay.backlog import Backlog
 from rreplay.backlog.index import BARS_MERGE, DELETED, DERIVED, EXPIRED, OVERWROTE, RENEWED, KeyIndex
 from rreplay.core.frames import ALL_SLOTS, Frame, pack_part
-from rreplay.core.reports import Report
-from rreplay.core.routing import KeyRules
+from rreplay.core.sites.reports import Report
+from rreplay.core.sites.routing import KeyRules
 from rreplay.rdb.cursor import crc64
 from rreplay.repair import standing
 from rreplay.repair.image import Image, fingerprint

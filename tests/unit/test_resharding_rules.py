@@ -4,15 +4,15 @@ from collections import Counter
 import hiredis
 import pytest
 
-from rreplay.core.capture import Capture
-from rreplay.core.commands import UNJUDGED
 from rreplay.core.frames import covers, pack_part
-from rreplay.core.holdings import Holding, arrange, still_needed
-from rreplay.core.imports import arrival, is_arrival
-from rreplay.core.routing import KeyRules
 from rreplay.core.seals import Checkpoint, Verdict
+from rreplay.core.sites.holdings import Holding, arrange, still_needed
+from rreplay.core.sites.routing import KeyRules
 from rreplay.core.slots import ranges_of, slot_of, slots_in, united, without
-from rreplay.core.stretches import Chunk, Stretch, judge_by_events
+from rreplay.core.tailing.capture import Capture
+from rreplay.core.tailing.commands import UNJUDGED
+from rreplay.core.tailing.imports import arrival, is_arrival
+from rreplay.core.tailing.stretches import Chunk, Stretch, judge_by_events
 
 ORIGINS = ("b/0/x", "c/0/y")
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rreplay.agent import resume
+from rreplay.agent.shard import resume
 from rreplay.core import seals
 from rreplay.core.seals import Checkpoint, Seal
 

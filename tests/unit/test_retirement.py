@@ -3,7 +3,7 @@ from mesh_kit import MB, make_frame
 from msgspec.structs import replace
 
 from rreplay.backlog import Backlog
-from rreplay.core.retirement import Retired, origin_at, retirable
+from rreplay.core.sites.retirement import Retired, origin_at, retirable
 
 FIRST, SECOND, THIRD = (origin_at("a/0", time_ms, "ff") for time_ms in (9, 10, 1000))
 TO_FIRST, TO_SECOND = (origin.replace("/0/", "/0/to-") for origin in (FIRST, SECOND))

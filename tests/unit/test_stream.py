@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rreplay.core import stream
-from rreplay.core.capture import Capture
 from rreplay.core.frames import ALL_SLOTS, decompressed, unpack_part
-from rreplay.core.routing import KeyRules
 from rreplay.core.seals import VERSION, Checkpoint, Seal, Verdict, encode_seal, own_key
+from rreplay.core.sites.routing import KeyRules
+from rreplay.core.tailing import stream
+from rreplay.core.tailing.capture import Capture
 from rreplay.errors import UserError
 
 START = Checkpoint("id", 1000, 0, "a/0/1", 0, 0)

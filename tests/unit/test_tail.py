@@ -5,9 +5,9 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from rreplay.agent.tail import Tail
-from rreplay.core.batch import Batch
+from rreplay.agent.shard.tail import Tail
 from rreplay.core.frames import ALL_SLOTS
+from rreplay.core.merging.batch import Batch
 from rreplay.core.seals import Verdict
 from rreplay.store.connection import RedisError
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rreplay.core.topology import Node, Topology
+from rreplay.core.sites.topology import Node, Topology
 
 
 def topology(me, live, down="", one_way="", forgotten=()):

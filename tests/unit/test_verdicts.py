@@ -1,7 +1,7 @@
 import pytest
 
-from rreplay.core.reconcile import Failure, Standing, undoable, verdicts
-from rreplay.core.refusals import Entry
+from rreplay.core.merging.refusals import Entry
+from rreplay.core.sites.reconcile import Failure, Standing, undoable, verdicts
 
 ORIGIN = "a/0/1"
 FIRST, SECOND = Entry(ORIGIN, 1, b"key"), Entry(ORIGIN, 2, b"key")

@@ -17,7 +17,8 @@ os.dup2(scribe.stdin.fileno(), 2)
 
 if rule := os.environ.get("SOAK_WITHOUT"):
     from rreplay.backlog.conflicts import ConflictLog
-    from rreplay.core import canonical, contests, copies
+    from rreplay.core.keys import canonical, copies
+    from rreplay.core.merging import contests
 
     for owner, name in {
         "renewals": [(canonical, "_renewed"), (copies, "kept")],

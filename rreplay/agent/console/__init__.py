@@ -1,0 +1,1 @@
+"""What an operator sees and asks: status, metrics, logs and commands."""

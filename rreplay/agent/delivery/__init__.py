@@ -1,0 +1,1 @@
+"""Which sites get a write, and when it counts as written."""

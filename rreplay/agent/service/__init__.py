@@ -1,0 +1,1 @@
+"""The processes of an agent, and which shards each one serves."""

@@ -1,0 +1,1 @@
+"""Full sync, recovery, verification and repair, as they run between agents."""

@@ -1,0 +1,1 @@
+"""The merge rule for one contended key."""

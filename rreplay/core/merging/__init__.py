@@ -1,0 +1,1 @@
+"""From other sites' frames to the batches that Redis runs."""

@@ -1,0 +1,1 @@
+"""Where writes go, and how far each site has got."""

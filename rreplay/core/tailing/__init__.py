@@ -1,0 +1,1 @@
+"""From Redis's replication stream to this shard's frames."""
