@@ -36,6 +36,13 @@ redis.call('hmset', ARGV[1], 'at', at)
 return 1""",
 )
 
+FENCE = _script(
+    "allow-cross-slot-keys,allow-oom",
+    b"""if redis.call('hget', ARGV[1], 'end') ~= ARGV[2] then return 0 end
+redis.call('hmset', ARGV[1], 'end', ARGV[3])
+return 1""",
+)
+
 START = _script(
     "allow-cross-slot-keys,allow-oom",
     b"""local before = {redis.call('info'), redis.call('exists', ARGV[1])}

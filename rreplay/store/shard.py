@@ -5,6 +5,7 @@ replaces it, so whoever runs a batch fences every other agent and every late cop
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from rreplay.core.effects import READS_OTHER_KEYS, names_of
 from rreplay.core.frames import Command
 from rreplay.core.merging.batch import Batch, Reply
 from rreplay.core.merging.ledger import Server
-from rreplay.core.seals import Seal, decode_seal, encode_seal
+from rreplay.core.seals import NONCE_BYTES, Seal, decode_seal, encode_seal
 from rreplay.core.slots import slots_of, spelled
 from rreplay.core.tailing.commands import KeySpec
 from rreplay.errors import UserError
@@ -109,6 +110,15 @@ class Shard:
         if renewed := bool(await self._evaluate(script.RENEW, [self.own_key, self.nonce])):
             self.renewed_at = began
         return renewed
+
+    async def fence(self, stored: Stored) -> Stored:
+        """Takes the lease without a seal, so that no agent goes on from what it read before."""
+        fenced = stored._replace(nonce=secrets.token_bytes(NONCE_BYTES))
+        if not await self._evaluate(script.FENCE, [self.own_key, stored.nonce, fenced.nonce]):
+            raise LeaseLost("another agent has taken this shard")
+        self.take(fenced)
+        await self.renew()
+        return fenced
 
     async def release(self) -> None:
         for nonce in {self.nonce, self._sent}:  # a batch may still be in flight

@@ -6,6 +6,7 @@ from collections import Counter
 from cluster_kit import counting, holders
 
 from rreplay.lab import wait_until
+from rreplay.store.own_keys import MAIN_KEY
 
 
 def test_a_standby_goes_on_where_a_lost_agent_stopped(lab):
@@ -115,3 +116,20 @@ def test_a_promotion_holds_until_no_agent_is_configured_read_only(lab):
     a.configure(read_only=True)
     reload(a.agent)
     wait_until(lambda: True in read_only())
+
+
+def test_a_holder_fences_the_new_master_before_it_ships_the_old_ones_last_writes(lab):
+    """A standby that has read the lease there would ship the same writes from the new master."""
+    servers = lab.sentinel()
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master, [replica] = servers.master(), servers.replicas()
+    group.wait_equal()
+    a.agent.signal(signal.SIGSTOP)
+    master.admin.incr("count")
+    wait_until(lambda: replica.admin.get("count"))
+    servers.kill_master()
+    read_by_a_standby = replica.admin.hget(MAIN_KEY, "end")
+    replica.admin.execute_command("ACL", "SETUSER", "default", "-hset")  # no seal can run
+    a.agent.signal(signal.SIGCONT)
+    wait_until(lambda: b.client().get("count"))
+    assert replica.admin.hget(MAIN_KEY, "end") != read_by_a_standby

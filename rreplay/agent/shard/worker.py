@@ -160,6 +160,10 @@ class Worker:
             stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
             seal = stored.seal if stored else self._remembered(former, info)
+            if stored and former and former.capture.replication_id != info["master_replid"]:
+                # The old master's writes are about to leave, and a standby must not ship them from this one.
+                with suppress(RedisError):  # a master that refuses this refuses a standby too
+                    stored = await shard.fence(stored)
             all_framed = await self._part_with_former(stored, info, began)
             if seal:
                 await self._await_frames(seal, info, connection)
