@@ -191,9 +191,8 @@ class Ledger:
                 if pop := pop_of(command):
                     count = min(pop[1], lengths[db, key] - beyond[key])
                     if count < (1 if counted_pop(command) else pop[1]):
-                        self._history(
-                            db, key
-                        ).queue.in_step = False  # the origin took more than it could have
+                        # The origin took more than it could have.
+                        self._history(db, key).queue.in_step = False
                         continue
                     exact[index] = [b"@pop", key, pop[0], b"%d" % count]
                 lengths[db, key] += growth(exact[index])
