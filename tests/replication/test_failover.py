@@ -192,3 +192,24 @@ def test_an_old_master_is_read_on_even_if_its_replica_never_got_a_seal(lab):
     master.admin.incr("count")
     wait_until(lambda: replica.admin.get("count") == b.client().get("count") == b"2")
     assert len(group.wait_equal()) == 1
+
+
+def test_another_sites_pops_take_no_job_that_the_kept_half_of_a_frame_pushed(lab):
+    servers = lab.sentinel()
+    a, b = group = lab.sites("a", "b", redis={"a": servers})
+    master, [replica] = servers.master(), servers.replicas()
+    b.client().rpush("jobs", "first")
+    group.wait_equal()
+    a.agent.signal(signal.SIGSTOP)  # so that one seal closes both halves, after b's writes
+    master.admin.rpush("jobs", "kept")
+    wait_until(lambda: replica.admin.llen("jobs") == 2)
+    cut_off(replica, master)
+    master.admin.set("missed", 1)
+    captured = b.agent.metric("rreplay_commands_captured_total")
+    b.client().pipeline().rpush("jobs", "second").lpop("jobs").lpop("jobs").execute()
+    wait_until(lambda: b.agent.metric("rreplay_commands_captured_total") >= captured + 3)
+    a.agent.signal(signal.SIGCONT)
+    wait_until(lambda: b.client().get("missed"))
+    servers.kill_master()
+    group.wait_equal()
+    assert replica.admin.lrange("jobs", 0, -1) == [b"kept"]

@@ -223,10 +223,21 @@ class Merger:
             if o != self.origin and (last := frames.last(o)) > head.get(o, 0) and not self.holds(o)
         }
         until |= {o: seq - 1 for o, seq in self.pulls.items() if o in until and seq > head.get(o, 0)}
+        if self._awaits_half:
+            until = self._up_to_half(until)
         if self.limit is None:
             return until
         site, limit = site_of(self.origin), self.limit
         return {o: last if site_of(o) == site else min(last, limit.get(o, 0)) for o, last in until.items()}
+
+    def _up_to_half(self, until: Position) -> Position:
+        """It goes first whatever its time, or a remote pop could take an element that it has pushed."""
+        awaited = (half for half in self.halves if half.seq > self.applied.get(half.origin, 0))
+        frames = filter(None, (self._frames.get(half.origin, half.seq) for half in awaited))
+        if (first := min(frames, key=lambda frame: frame.timestamp, default=None)) is None:
+            return until
+        needed = first.seen | {first.origin: first.seq}
+        return {origin: min(last, needed.get(origin, 0)) for origin, last in until.items()}
 
     def _waiting(self, until: Position, wall_us: int) -> Iterator[Frame]:
         return in_order(
