@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from rreplay.backlog.files import opened
 from rreplay.backlog.ring import RingInfo, RingView, ring_directory, stored_origins
-from rreplay.backlog.segment import HEADER_BYTES, Segment, opened, read_frame
+from rreplay.backlog.segment import HEADER_BYTES, Segment, read_frame
 from rreplay.core.frames import Frame, FrameError, Origin, unpack_part
 from rreplay.errors import UserError
 

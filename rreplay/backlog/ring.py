@@ -13,7 +13,8 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from rreplay.backlog.segment import HEAD_BYTES, HEADER_BYTES, Segment, Stored, opened
+from rreplay.backlog.files import opened, replace_file
+from rreplay.backlog.segment import HEAD_BYTES, HEADER_BYTES, Segment, Stored
 from rreplay.core.frames import Frame, FrameError, Origin, decode_frame
 
 MAX_SEGMENT_BYTES = 8 * 1024 * 1024
@@ -175,10 +176,7 @@ class Ring(RingView):
 
     def patch(self, seq: int, encoded: bytes) -> None:
         """Keep a good copy of a damaged frame. It came by another path, so it may not fit in place."""
-        with open(
-            self._patch_path(seq), "wb", opener=lambda path, flags: os.open(path, flags, 0o600)
-        ) as file:
-            file.write(encoded)
+        replace_file(self._patch_path(seq), encoded)
         self.patches.add(seq)
 
     def roll(self) -> Segment:

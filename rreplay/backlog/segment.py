@@ -13,10 +13,10 @@ from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from rreplay.backlog.files import opened
 from rreplay.core.frames import TAG, Frame, FrameError, decode_frame
 from rreplay.errors import UserError
 
@@ -50,15 +50,6 @@ class Record(NamedTuple):
 class Stored(NamedTuple):
     frame: Frame
     encoded: bytes
-
-
-@contextmanager
-def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o600)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def read_frame(descriptor: int, record: Record) -> Stored | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import os
+import threading
 import time
 import zlib
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from rreplay.backlog.files import replace_file
 from rreplay.core.frames import Origin, Position, shard_of
 from rreplay.core.sites.reports import Report
 from rreplay.core.sites.retirement import Retired
@@ -47,6 +48,7 @@ class Knowledge:
         self._topology: Topology | None = None
         self._path, self._retired = path, retired or Retired()
         self._save_at: float | None = None
+        self._saving = threading.Lock()
         self._load()
         self.describe_self(node)
 
@@ -136,14 +138,10 @@ class Knowledge:
 
     def save(self, state: bytes) -> None:
         """Safe to run in a thread."""
-        draft = self._path.with_suffix(".new")
+        head = _FILE_MAGIC + bytes([_FILE_VERSION]) + zlib.crc32(state, _FILE_VERSION).to_bytes(4)
         try:
-            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(_FILE_MAGIC + bytes([_FILE_VERSION]))
-                file.write(zlib.crc32(state, _FILE_VERSION).to_bytes(4) + state)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
+            with self._saving:  # the last save, at a stop, may meet one that is still in its thread
+                replace_file(self._path, head + state, synced=True)
         except OSError as error:
             log.warning("cannot save %s: %s", self._path, error.strerror)
             self._save_at = time.monotonic() + _SAVE_REPORTS_EVERY_S

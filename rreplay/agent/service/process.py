@@ -71,7 +71,8 @@ class Process:
         return {name: value for feature in self.features for name, value in feature.status().items()}
 
     def problems(self) -> list[str]:
-        return [line for feature in self.features for line in feature.problems()]
+        lines = [line for feature in self.features for line in feature.problems()]
+        return lines + self.context.conflicts.problems()
 
     def floors(self) -> list[Position]:
         return self.fleet.floors()
