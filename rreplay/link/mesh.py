@@ -9,19 +9,18 @@ from typing import Any
 
 from rreplay.backlog import Backlog
 from rreplay.config import Config
-from rreplay.core.frames import Frame, Origin, Position
+from rreplay.core.frames import Origin, Position
 from rreplay.core.sites.reports import Report
 from rreplay.core.sites.topology import Node, NodeId, Topology, node_id
 from rreplay.errors import UserError
 from rreplay.link.calls import CallError, Calls, Handler
 from rreplay.link.connection import TICK_S, Link
-from rreplay.link.feed import Feed
 from rreplay.link.intake import Intake
 from rreplay.link.knowledge import Knowledge
-from rreplay.link.messages import CallMessage, Gossip, Heartbeat, Lack, Message, Subscribe, Unsubscribe
 from rreplay.link.network import Address, Network, Refusal
 from rreplay.link.recovery import Recovery
 from rreplay.link.stats import mesh_stats
+from rreplay.link.traffic import Traffic
 
 STATE_FILE = "mesh.state"
 ASK_TIMEOUT_S = 10.0
@@ -40,15 +39,12 @@ class Mesh:
         self._knowledge = Knowledge(
             self._node(config.read_only), backlog.directory / STATE_FILE, backlog.retired
         )
-        self._follow_config()
         self._calls = Calls(config.site, self._network.links)
-        self._intake = Intake(backlog, self._knowledge, self._network.links, self._recover)
+        self._intake = Intake(backlog, self._knowledge, self._network.links, self.fetch)
         self._recovery = Recovery(backlog, self._knowledge, self._intake, self._calls)
-        self._feeds: dict[Link, Feed] = {}
-        self._grown: dict[Origin, int] = {}  # since the last heartbeat
-        backlog.on_append.insert(0, self._appended)  # frames go on their way before local work on them
+        self._traffic = Traffic(backlog, self._knowledge, self._intake, self._calls)
+        self._follow_config()
         backlog.on_damage.append(self._recovery.mend)
-        backlog.on_retire.append(self._retired)
 
     async def run(self, listens: bool = True) -> None:
         """Until cancelled. Raises UserError if the port cannot be had."""
@@ -79,9 +75,8 @@ class Mesh:
         self._network.reload(config)
         self._config = config
         self._follow_config()
-        self._grown.update(self._heads())
-        for feed in self._feeds.values():
-            feed.wake_all()
+        self._traffic.repeat_heads()
+        self._traffic.wake()
 
     def set_siblings(self, addresses: Iterable[Address]) -> None:
         self._network.set_siblings(addresses)
@@ -89,8 +84,7 @@ class Mesh:
     def withhold(self, firsts: Position) -> None:
         """Give no agent these frames or later ones, until the next call."""
         self._knowledge.withheld = firsts
-        for feed in self._feeds.values():
-            feed.wake_all()
+        self._traffic.wake()
 
     def publish(self, report: Report) -> None:
         self._knowledge.publish(report.shard, report)
@@ -130,11 +124,7 @@ class Mesh:
         return site in self.topology.live_sites
 
     def fastest_clock(self) -> tuple[int, int]:
-        """How far the fastest believable wall clock of any reachable agent is ahead, and the hops to it."""
-        # A lead that only goes round in a loop runs out of hops.
-        most_us, most_hops = self._config.max_clock_skew * 1e6, len(self.topology.routes)
-        heard = (link.fastest for link in self._feeds)
-        return max([(0, 0), *((us, hops) for us, hops in heard if us <= most_us and hops < most_hops)])
+        return self._traffic.fastest_clock()
 
     def agents(self, site: str) -> list[str]:
         """The reachable agents of a site, the nearest first."""
@@ -161,7 +151,7 @@ class Mesh:
 
     def fetch(self, origin: Origin) -> None:
         """Ask every reachable agent for the frames after ours."""
-        self._recover(origin)
+        self._recovery.recover(origin)
 
     def lost(self) -> set[tuple[Origin, int]]:
         """Frames that are damaged here and that no agent can give again."""
@@ -213,11 +203,7 @@ class Mesh:
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            grown, self._grown = self._grown, {}
-            for link in list(self._feeds):
-                self._beat(link, grown)
-                link.check_silence()
-            self._knowledge.gossip.flush()
+            self._traffic.tick()
             self._intake.tick()
             self._recovery.tick()
 
@@ -238,8 +224,8 @@ class Mesh:
             knowledge.gossip.flush()
             while knowledge.rewritten:
                 self._intake.choose(knowledge.rewritten.pop())
-            for feed in self._feeds.values() if knowledge.holds_back else ():
-                feed.wake_all()
+            if knowledge.holds_back:
+                self._traffic.wake()
             for callback in self.on_change:
                 callback()
 
@@ -251,6 +237,7 @@ class Mesh:
 
     def _follow_config(self) -> None:
         self._knowledge.holds_back = self._config.ship_after_replicas > 0
+        self._traffic.max_skew_us = self._config.max_clock_skew * 1e6
         self.announce(_CONFIGURED_READ_ONLY, self._config.read_only)
         self._end_promotion()
         self._describe_self()
@@ -265,16 +252,6 @@ class Mesh:
 
     def _describe_self(self) -> None:
         self._knowledge.describe_self(self._node(self.read_only))
-
-    def _heads(self) -> Position:
-        return {origin: self._backlog.last(origin) for origin in self._backlog.origins()}
-
-    def _beat(self, link: Link, have: Position) -> None:
-        if self._knowledge.holds_back and link.site != self._config.site:
-            have = {
-                origin: min(last, self._knowledge.released(origin)) for origin, last in self._heads().items()
-            }
-        link.beat(have, self.fastest_clock())
 
     def _node(self, read_only: bool) -> Node:
         config = self._config
@@ -300,51 +277,10 @@ class Mesh:
         return None
 
     def _link_up(self, link: Link) -> None:
-        feed = self._feeds[link] = Feed(link, self._backlog, self._knowledge)
-        link.next_frame, link.on_frame, link.on_message = feed.next_frame, self._on_frame, self._on_message
         self._knowledge.welcome_back(link.site)
         self._describe_self()
-        self._knowledge.gossip.add_link(link)
-        self._knowledge.gossip.flush()
-        self._beat(link, self._heads())
+        self._traffic.add_link(link)
 
     def _link_down(self, link: Link) -> None:
-        del self._feeds[link]
-        self._knowledge.gossip.remove_link(link)
         self._describe_self()
-        self._intake.remove_link(link)
-        self._calls.remove_link(link)
-
-    def _on_frame(self, link: Link, data: bytearray) -> None:
-        frame = self._intake.open(data)
-        self._feeds[link].skip(frame)
-        self._intake.receive(link, frame)
-
-    def _on_message(self, link: Link, message: Message) -> None:
-        if isinstance(message, CallMessage):
-            self._calls.receive(link, message)
-        elif isinstance(message, Gossip):
-            self._knowledge.gossip.receive(link, message)
-        elif isinstance(message, Heartbeat):
-            self._intake.note_have(link, message.have)
-        elif isinstance(message, Subscribe):
-            self._feeds[link].subscribe(message.origin, message.seq)
-        elif isinstance(message, Unsubscribe):
-            self._feeds[link].unsubscribe(message.origin)
-        elif isinstance(message, Lack):
-            self._intake.note_lack(link, message)
-
-    def _appended(self, frame: Frame) -> None:
-        for feed in self._feeds.values():
-            feed.wake(frame.origin)
-        self._grown[frame.origin] = frame.seq
-        if frame is not self._intake.storing:
-            self._knowledge.claim(frame.origin)
-
-    def _retired(self) -> None:
-        self._grown.update(self._backlog.retired.totals)
-        self._knowledge.drop_retired()
-        self._intake.drop_retired()
-
-    def _recover(self, origin: Origin) -> None:
-        self._recovery.recover(origin)
+        self._traffic.remove_link(link)
