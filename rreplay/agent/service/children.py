@@ -1,33 +1,26 @@
 """Starts an agent's further processes, deals the shards out to them, and gathers what they report."""
 
 import asyncio
-import logging
-import os
 import shutil
-import sys
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from rreplay.agent.console.control import Command
 from rreplay.agent.console.share import silent_shard
 from rreplay.agent.context import Context, agent_of, number_of
 from rreplay.agent.feature import Feature
+from rreplay.agent.service.keeper import Keeper, is_counter
 from rreplay.agent.service.orders import (
     COMMAND_CALL,
-    SHARE_CALL,
     Orders,
     Sample,
     Share,
     child_directories,
-    write_orders,
 )
 from rreplay.agent.service.placement import place, process_count
 from rreplay.agent.service.roster import Roster
@@ -40,116 +33,7 @@ from rreplay.link import CallError
 from rreplay.store.connection import Node
 from rreplay.store.topology import Seat
 
-_ASK_S = 1.0
-_ASK_UNREADY_S = 0.1
-_FIRST_RESTART_S = 0.1
-_LONGEST_RESTART_S = 10.0
-_HUNG_S = 60.0
-_STOP_S = 10.0
-
-log = logging.getLogger(__name__)
-
-
-class _Child:
-    """One numbered process, through all its restarts."""
-
-    def __init__(self, context: Context, number: int, lock: int) -> None:
-        self.name = f"{context.agent_id}.{number}"
-        self.share: Share | None = None  # while it answers
-        self.totals: Counter[Sample] = Counter()  # of its counter metrics, over all its runs
-        self._context, self._lock, self._version = context, lock, version("rreplay")
-        self._counted: Share | None = None
-        self._orders: asyncio.Queue[Orders] = asyncio.Queue(1)
-        self._asking = asyncio.Lock()
-
-    def order(self, orders: Orders) -> None:
-        if self._orders.full():
-            self._orders.get_nowait()
-        self._orders.put_nowait(orders)
-
-    async def keep_running(self) -> None:
-        delay_s = _FIRST_RESTART_S
-        while True:
-            began = time.monotonic()
-            try:
-                ending = f"ended with code {await self._run_once()}"
-            except OSError as error:
-                ending = f"cannot be started: {error.strerror}"
-            if time.monotonic() - began > _LONGEST_RESTART_S:
-                delay_s = _FIRST_RESTART_S
-            log.warning("process %s %s; starting it again", self.name, ending)
-            self._context.counts["process_restarts"] += 1
-            await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, _LONGEST_RESTART_S)
-
-    async def _run_once(self) -> int:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "rreplay.agent.service.child", self.name, self._version),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            pass_fds=[self._lock],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-        assert process.stdin and process.stdout
-        log.info("started process %s with pid %d", self.name, process.pid)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                duties = [tasks.create_task(job) for job in (self._send(process.stdin), self._watch(process))]
-                complaint = await process.stdout.read()
-                for duty in duties:
-                    duty.cancel()
-        finally:
-            self.share = self._counted = None
-            process.stdin.close()
-            try:
-                await asyncio.wait_for(process.wait(), _STOP_S)
-            except TimeoutError:
-                process.kill()
-            code = await process.wait()
-        if complaint:
-            raise UserError(complaint.decode(errors="replace").strip())
-        return code
-
-    async def _send(self, writer: asyncio.StreamWriter) -> None:
-        with suppress(ConnectionError):
-            while (orders := await self._orders.get()) and not writer.is_closing():
-                await write_orders(writer, orders)
-
-    async def _watch(self, process: asyncio.subprocess.Process) -> None:
-        answered_at = time.monotonic()
-        while time.monotonic() - answered_at < _HUNG_S:
-            await self.refresh()
-            if self.share:
-                answered_at = time.monotonic()
-            await asyncio.sleep(_ASK_S if self.share and self.share.ready else _ASK_UNREADY_S)
-        log.error("process %s has not answered for %g s, so it is killed", self.name, _HUNG_S)
-        with suppress(ProcessLookupError):
-            process.kill()
-
-    async def refresh(self) -> None:
-        context = self._context
-        async with self._asking:
-            try:
-                answer = await context.mesh.ask(context.config.site, SHARE_CALL, None, self.name)
-            except CallError:
-                self.share = None
-                return
-        share, before = msgspec.convert(answer, Share), self._counted
-        # Only the growth is added, so the agent's counters do not fall when a process starts again.
-        context.counts.update(Counter(share.counts) - Counter(before.counts if before else {}))
-        context.conflicts.counts.update(
-            Counter(share.conflicts) - Counter(before.conflicts if before else {})
-        )
-        self.totals.update(_counters(share) - _counters(before))
-        self.share = self._counted = share
-
-
-def _is_counter(sample: Sample) -> bool:
-    return sample[0].endswith("_total")
-
-
-def _counters(share: Share | None) -> Counter[Sample]:
-    return Counter({sample: int(n) for sample, n in (share.samples if share else ()) if _is_counter(sample)})
+_TICK_S = 1.0
 
 
 class Children(Feature):
@@ -162,7 +46,7 @@ class Children(Feature):
         self._own_commands, self._lock = own_commands, lock
         self._places: dict[str, int] = {}
         self._seats: dict[str, Seat] = {}  # the last of each shard that is placed
-        self._children: dict[int, _Child] = {}
+        self._children: dict[int, Keeper] = {}
         self._running: dict[int, asyncio.Task[None]] = {}
         self._placed = asyncio.Event()
         self._roster = Roster(0.0)
@@ -190,7 +74,7 @@ class Children(Feature):
         """What the children add to the features' own metrics."""
         added: dict[Sample, float] = dict(sum((c.totals for c in self._children.values()), Counter[Sample]()))
         for sample, value in (pair for share in self.shares() for pair in share.samples):
-            if not _is_counter(sample):
+            if not is_counter(sample):
                 added[sample] = added.get(sample, 0) + value
         return added
 
@@ -239,7 +123,7 @@ class Children(Feature):
         count = process_count(context.config, len(roster.masters))
         self._places = place(roster.shards, self._places, former, count)
         for number in self._numbers() - self._children.keys():
-            self._children[number] = _Child(context, number, self._lock)
+            self._children[number] = Keeper(context, number, self._lock)
         self._placed.set()
 
     async def run(self) -> None:
@@ -253,7 +137,7 @@ class Children(Feature):
                 if self._whole:
                     await self._dismiss_idle()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_ASK_S):
+                    async with asyncio.timeout(_TICK_S):
                         await self._placed.wait()
 
     async def _dismiss_idle(self) -> None:

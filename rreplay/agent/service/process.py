@@ -14,7 +14,7 @@ from rreplay.agent.console.control import Command
 from rreplay.agent.console.inquiries import Inquiries
 from rreplay.agent.console.logs import configure_logging
 from rreplay.agent.context import Context, rules_of, wall_us
-from rreplay.agent.delivery.topology import topology_features
+from rreplay.agent.delivery.features import delivery_features
 from rreplay.agent.feature import Feature
 from rreplay.agent.service.budget import Budget
 from rreplay.agent.service.fleet import Fleet
@@ -53,7 +53,7 @@ class Process:
         )
         self.terms: dict[str, Term] = {}
         self.features: list[Feature] = [
-            *topology_features(self.context, self.terms),
+            *delivery_features(self.context, self.terms),
             Recovery(self.context, self.terms),
         ]
         self.fleet = Fleet(self.context, self.terms, self.features)

@@ -16,7 +16,7 @@ from rreplay.agent.feature import Feature
 from rreplay.agent.shard.term import Term
 
 
-def topology_features(context: Context, terms: Mapping[str, Term]) -> list[Feature]:
+def delivery_features(context: Context, terms: Mapping[str, Term]) -> list[Feature]:
     kinds = (Routes, Reach, ReadOnly, Quorum, Holdback, Notifications, FailedEntries)
     refusals = Refusals(context, terms)
     return [refusals, *(kind(context, terms) for kind in kinds), Reconciliation(context, terms, refusals)]
