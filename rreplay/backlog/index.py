@@ -8,7 +8,7 @@ from pathlib import Path
 from rreplay.backlog.rings import Backlog
 from rreplay.backlog.tables import Row, open_database
 from rreplay.core.effects import EFFECTS, NO_KEY, OWN_PREFIX, Kind
-from rreplay.core.frames import Frame, Origin, Position, unpack_part
+from rreplay.core.frames import Frame, Origin, Position, runs_of
 from rreplay.core.tailing.partial import suits_merge
 
 VERSION = 1
@@ -41,7 +41,7 @@ def touches(frame: Frame) -> list[Row]:
     A flush or a swap is a row for `NO_KEY`.
     """
     rows: list[Row] = []
-    for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+    for db, commands in runs_of(frame):
         for command in commands:
             name, key = command[:2]
             kind = EFFECTS[name].kind

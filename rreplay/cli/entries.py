@@ -9,11 +9,9 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import zstandard
-
 from rreplay.backlog import BacklogReader
 from rreplay.cli.output import escape, note
-from rreplay.core.frames import Frame, FrameError, Origin, unpack_part
+from rreplay.core.frames import Frame, FrameError, Origin, decompressed, unpack_part
 from rreplay.core.readable import redis_commands
 
 
@@ -108,10 +106,10 @@ def in_frame(origin: Origin, seq: int, offset: int, frame: Frame | None, search:
             raise FrameError
         for part in frame.parts:
             # Most parts lack the key, and searching their bytes is far cheaper than unpacking them.
-            if search.key is not None and search.key not in zstandard.decompress(part.body):
+            if search.key is not None and search.key not in decompressed(part):
                 continue
             for db, commands in unpack_part(part):
                 for words in redis_commands(commands, search.key) if search.db in (None, db) else ():
                     yield Found(frame, offset, part.targets, db, words)
-    except (FrameError, zstandard.ZstdError):
+    except FrameError:
         note(f"frame {seq} of {origin} is damaged, and is left out")

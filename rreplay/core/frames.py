@@ -6,7 +6,7 @@ in one part per set of target sites, so a relay can cut a frame without opening 
 
 import functools
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -153,11 +153,9 @@ def pack_part(
     """`names` are those of the commands, if the caller has them."""
     db = runs[0][0] if len(runs) == 1 else None
     names = () if db is None else sorted(names or set(map(itemgetter(0), runs[0][1])))
-    # Redis's cmsgpack rejects the bin type, so bytes travel as str everywhere.
-    packer = msgpack.Packer(use_bin_type=False, autoreset=False, buf_size=1024)
-    packer.pack(runs if db is None else runs[0][1])
-    size, body = len(packer.getbuffer()), _compress(packer.getbuffer())
-    del packer
+    packed = encode_commands(runs if db is None else runs[0][1])
+    size, body = len(packed), _compress(packed)
+    del packed
     return Part(
         targets, sum(len(run[1]) for run in runs), size, _compact(body, size), plain, db, tuple(names)
     )
@@ -179,6 +177,11 @@ def unpack_part(part: Part) -> list[Run]:
     return content if part.db is None else [(part.db, content)]
 
 
+def runs_of(frame: Frame) -> Iterator[Run]:
+    """One part is unpacked at a time."""
+    return (run for part in frame.parts for run in unpack_part(part))
+
+
 def decompressed(part: Part) -> bytes:
     try:
         if zstandard.frame_content_size(part.body) != part.size:
@@ -186,6 +189,13 @@ def decompressed(part: Part) -> bytes:
         return _decompress(part.body)
     except zstandard.ZstdError as error:
         raise FrameError(f"frame part does not unpack: {error}") from error
+
+
+def encode_commands(content: Sequence[Command] | list[Run]) -> memoryview:
+    # Redis's cmsgpack rejects the bin type, so bytes travel as str everywhere.
+    packer = msgpack.Packer(use_bin_type=False, autoreset=False, buf_size=1024)
+    packer.pack(content)
+    return memoryview(packer.getbuffer())
 
 
 def decode_commands(data: bytes | bytearray, is_resp: bool) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import msgpack
 
 from rreplay.core import resp
-from rreplay.core.frames import Command, decode_commands
+from rreplay.core.frames import Command, decode_commands, encode_commands
 
 _SAMPLE_BYTES = 32 * 1024
 _LARGE_BYTES = 6 * 1024
@@ -26,7 +26,7 @@ class Packed(Sequence[Command]):
     @classmethod
     def of(cls, commands: Sequence[Command]) -> "Packed":
         names = frozenset(map(itemgetter(0), commands))
-        return cls(msgpack.packb(commands, use_bin_type=False), len(commands), names, is_resp=False)
+        return cls(bytes(encode_commands(commands)), len(commands), names, is_resp=False)
 
     def __len__(self) -> int:
         return self._count

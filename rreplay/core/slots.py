@@ -5,7 +5,7 @@ import itertools
 from binascii import crc_hqx
 from collections.abc import Iterable
 
-from rreplay.core.frames import SLOTS, SlotRanges
+from rreplay.core.frames import ALL_SLOTS, SLOTS, SlotRanges
 
 
 def slot_of(key: bytes) -> int:
@@ -52,6 +52,10 @@ def united(*several: SlotRanges) -> SlotRanges:
         else:
             merged.append((first, last))
     return tuple(merged)
+
+
+def is_every_slot(several: Iterable[SlotRanges]) -> bool:
+    return united(*several) == ALL_SLOTS
 
 
 def without(ranges: SlotRanges, others: SlotRanges) -> SlotRanges:

@@ -3,7 +3,7 @@
 from rreplay.rdb.cursor import Cursor, Incomplete
 from rreplay.rdb.errors import damaged
 from rreplay.rdb.parts import STREAM_ID
-from rreplay.rdb.payloads import _open, payload_of
+from rreplay.rdb.payloads import open_payload, payload_of
 
 _OLDEST_TYPE, _OLDEST_VERSION = 19, 10
 _NEWER_TYPES = (21, 26)
@@ -12,7 +12,7 @@ _TIME_BYTES = 8
 
 def older_stream(payload: bytes) -> bytes | None:
     """Without consumers' active times and idempotent producers. None for any other value."""
-    body, _ = _open(payload)
+    body, _ = open_payload(payload)
     if body[0] not in _NEWER_TYPES:
         return None
     cursor, kept, start = Cursor(body, 1, whole=True), [bytes([_OLDEST_TYPE])], 1

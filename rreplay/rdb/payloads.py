@@ -37,7 +37,7 @@ def string_body(value: bytes) -> bytes:
     return b"\0" + encode_string(value)
 
 
-def _open(payload: bytes) -> tuple[bytes, int]:
+def open_payload(payload: bytes) -> tuple[bytes, int]:
     """The body and RDB version of a payload whose checksum holds."""
     if len(payload) < _FOOTER.size + 2:
         raise damaged("the payload is cut short")
@@ -75,7 +75,7 @@ def body_type(body: bytes, rdb_version: int) -> str:
 
 def payload_type(payload: bytes) -> str:
     """One of string, list, set, zset, hash, stream, array and module."""
-    return body_type(*_open(payload))
+    return body_type(*open_payload(payload))
 
 
 def body_commands(key: bytes, body: bytes, rdb_version: int, dialect: Dialect) -> list[Command]:
@@ -98,14 +98,14 @@ def body_commands(key: bytes, body: bytes, rdb_version: int, dialect: Dialect) -
 def restore_commands(key: bytes, payload: bytes, dialect: Dialect) -> list[Command]:
     """Commands that replace whatever `key` holds with the payload's value, with no key deadline."""
     try:
-        body, rdb_version = _open(payload)
+        body, rdb_version = open_payload(payload)
     except RdbError as error:
         raise error.about(key, None) from None
     return body_commands(key, body, rdb_version, dialect)
 
 
 def _parts_of_type(payload: bytes, expected: str) -> Iterator[Part]:
-    body, rdb_version = _open(payload)
+    body, rdb_version = open_payload(payload)
     if (found := body_type(body, rdb_version)) != expected:
         raise RdbError(f"expected a {expected}", type_name=found)
     return _parts(body, rdb_version)
@@ -199,4 +199,4 @@ def _last_string(body: bytes, start: int) -> bytes:
 
 
 def payload_digest(payload: bytes) -> bytes:
-    return body_digest(*_open(payload))
+    return body_digest(*open_payload(payload))

@@ -5,9 +5,28 @@ import shlex
 import pytest
 from sites_kit import PATIENCE, conflicts, knows, raw, require, run, settled
 
-from rreplay.core.tailing.commands import STREAMED_AS, TABLE
+from rreplay.core.tailing.commands import TABLE
 from rreplay.lab import dump, wait_until
 
+# Writes that never appear in the stream under their own name, and a row that they appear as.
+STREAMED_AS = {
+    name: row
+    for row, names in {
+        b"set": "setex psetex incrbyfloat increx",
+        b"pexpireat": "expire pexpire expireat getex",
+        b"del": "migrate",
+        b"hset": "hincrbyfloat",
+        b"hpexpireat": "hexpire hpexpire hexpireat hgetex",
+        b"srem": "spop",
+        b"zadd": "geoadd",
+        b"zpopmin": "bzpopmin bzpopmax zmpop bzmpop",
+        b"lpop": "blpop brpop lmpop blmpop",
+        b"lmove": "blmove brpoplpush",
+        b"lmovem": "blmovem",
+        b"xclaim": "xreadgroup xautoclaim",
+    }.items()
+    for name in names.encode().split()
+}
 FAR_S = 4_000_000_000
 LIBRARY = "\"#!lua name=l\nredis.register_function('f', function() end)\""
 

@@ -13,7 +13,7 @@ from rreplay.core.effects import OWN_PREFIX
 from rreplay.core.frames import Position, covers, site_of
 from rreplay.core.sites.globs import matcher
 from rreplay.core.sites.routing import KeyRules
-from rreplay.core.slots import slot_mask, slot_of
+from rreplay.core.slots import is_every_slot, slot_mask, slot_of
 from rreplay.errors import UserError
 from rreplay.link.calls import CallError
 from rreplay.store.connection import Connection, RedisError
@@ -23,10 +23,6 @@ _POLL_S = 0.01
 _RETRY_S = 0.2
 _DESCRIBE_TIMEOUT_S = 10.0
 _MAX_DIGEST_BYTES = 64 * 1024 * 1024  # DUMP blocks Redis for as long as it takes
-
-
-def _is_every_slot(shards: list[Any]) -> bool:
-    return slot_mask(tuple(sorted(tuple(pair) for slots in shards for pair in slots))).count(0) == 0
 
 
 def _filter_verdict(rules: KeyRules, db: int, key: bytes) -> str:
@@ -80,7 +76,7 @@ class Inquiries(Feature):
     def _has_applied(self, site: str, position: Position) -> bool:
         position = self.context.backlog.retired.fold(position)
         reports = [report for report in self.context.mesh.reports().values() if report.site == site]
-        return _is_every_slot([report.slots for report in reports]) and all(
+        return is_every_slot(report.slots for report in reports) and all(
             report.phase == "live"
             and covers(report.applied, position)
             and all(first > position.get(o, 0) for o, first in report.refused.items())
@@ -97,7 +93,7 @@ class Inquiries(Feature):
                 async for slots, reached in mesh.call(site, "written", None, agent):
                     shards.append(slots)
                     position |= {o: max(seq, position.get(o, 0)) for o, seq in reached.items()}
-        return position if _is_every_slot(shards) else None
+        return position if is_every_slot(shards) else None
 
     async def _written_here(self, _site: str, _request: Any) -> AsyncGenerator[Any, None]:
         for shard, term in list(self.terms.items()):

@@ -11,7 +11,7 @@ from rreplay.agent.console.text import escape
 from rreplay.agent.context import Context
 from rreplay.agent.feature import Feature
 from rreplay.agent.shard.term import Term
-from rreplay.core.frames import Position, shard_of, unpack_part
+from rreplay.core.frames import Position, runs_of, shard_of
 from rreplay.core.merging.refusals import Entry, key_id
 from rreplay.core.sites.globs import matcher
 from rreplay.core.writes import Conflict, Stamp
@@ -100,7 +100,7 @@ class FailedEntries(Feature):
 
     def _find(self, entry: Entry) -> Conflict | None:
         if frame := self.context.backlog.get(entry.origin, entry.seq):
-            for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+            for db, commands in runs_of(frame):
                 for command in commands:
                     if key_id(db, command[1]) == entry.key_id:
                         return Conflict(db, command[1], "no_quorum", Stamp.of(frame).write(0, command))

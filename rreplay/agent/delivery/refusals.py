@@ -10,12 +10,13 @@ from rreplay.agent.console.text import escape
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.feature import Feature
 from rreplay.agent.shard.term import Term
-from rreplay.core.frames import ALL_SLOTS, Position, SlotRanges
+from rreplay.core.frames import Position, SlotRanges
 from rreplay.core.keys.history import History
 from rreplay.core.merging.batch import Batch
 from rreplay.core.merging.refusals import Entry, Refusal, refusals, refused_keys, retry_now, undo
-from rreplay.core.sites.quorum import audience_of, slot_bits
+from rreplay.core.sites.quorum import audience_of
 from rreplay.core.sites.reconcile import Failure, Standing
+from rreplay.core.slots import is_every_slot
 from rreplay.link import CallError
 
 STANDING, FETCH, UNDO = "reconcile.standing", "reconcile.fetch", "reconcile.undo"
@@ -117,7 +118,7 @@ class Refusals(Feature):
 
     def _site_standing(self, answers: list[Any]) -> Standing:
         shards = msgspec.convert(answers, list[tuple[SlotRanges, Standing]])
-        if slot_bits([span for slots, _ in shards for span in slots]) != slot_bits(ALL_SLOTS):
+        if not is_every_slot(slots for slots, _ in shards):
             raise CallError(f"a shard of site {self.context.config.site} has no live agent")
         return Standing.of_all([standing for _, standing in shards])
 

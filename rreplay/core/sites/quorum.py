@@ -5,7 +5,7 @@ from functools import reduce
 from operator import or_
 
 from rreplay.core.effects import OWN_PREFIX
-from rreplay.core.frames import Frame, Origin, SlotRanges, unpack_part
+from rreplay.core.frames import Frame, Origin, SlotRanges, runs_of
 from rreplay.core.sites.reports import Report
 from rreplay.core.sites.routing import KeyRules
 
@@ -13,17 +13,17 @@ Audience = frozenset[str] | None
 """The sites that some write is meant for. None is every site."""
 
 
-def slot_bits(slots: Iterable[tuple[int, int]]) -> int:
+def _slot_bits(slots: Iterable[tuple[int, int]]) -> int:
     return reduce(or_, ((2 << last) - (1 << first) for first, last in slots), 0)
 
 
 def held_by_site(reports: Iterable[Report], origin: Origin, slots: SlotRanges) -> dict[str, int]:
     """How far each site can read that origin's writes, at every shard that shares these slots."""
-    wanted = slot_bits(slots)
+    wanted = _slot_bits(slots)
     held: dict[str, int] = {}
     covered: dict[str, int] = {}
     for report in reports:
-        if shared := wanted & slot_bits(report.slots):
+        if shared := wanted & _slot_bits(report.slots):
             seq = report.applied.get(origin, 0) if report.phase == "live" else 0
             seq = min(seq, report.refused.get(origin, seq + 1) - 1)
             held[report.site] = min(seq, held.get(report.site, seq))
@@ -42,7 +42,7 @@ def audiences(frame: Frame, rules: KeyRules, sites: Collection[str]) -> set[Audi
     found: set[Audience] = {None if part.targets is None else frozenset(part.targets) for part in frame.parts}
     if any(other.filters for other in rules.others.values()):
         # A site's position also passes the writes that its filter leaves out.
-        keys = {(db, c[1]) for part in frame.parts for db, run in unpack_part(part) for c in run}
+        keys = {(db, c[1]) for db, run in runs_of(frame) for c in run}
         found |= {audience_of(rules, sites, db, key) for db, key in keys if not key.startswith(OWN_PREFIX)}
     return found
 

@@ -314,26 +314,6 @@ TABLE: dict[bytes, Rewrite] = {
     **_rows("cluster trimslots sflush", _nothing),  # which shard holds a slot is each site's own affair
 }
 
-STREAMED_AS: dict[bytes, bytes] = {
-    name: row
-    for row, names in {
-        b"set": "setex psetex incrbyfloat increx",
-        b"pexpireat": "expire pexpire expireat getex",
-        b"del": "migrate",
-        b"hset": "hincrbyfloat",
-        b"hpexpireat": "hexpire hpexpire hexpireat hgetex",
-        b"srem": "spop",
-        b"zadd": "geoadd",
-        b"zpopmin": "bzpopmin bzpopmax zmpop bzmpop",
-        b"lpop": "blpop brpop lmpop blmpop",
-        b"lmove": "blmove brpoplpush",
-        b"lmovem": "blmovem",
-        b"xclaim": "xreadgroup xautoclaim",
-    }.items()
-    for name in names.encode().split()
-}
-"""Writes that never appear in the stream under their own name, and a row that they appear as."""
-
 _ALWAYS_NORMAL = frozenset(f"{_AS_THEY_ARE} {_AS_THEY_ARE.upper()}".encode().split())
 _NORMAL_LENGTH = {b"set": 3, b"SET": 3, b"zadd": 4, b"ZADD": 4}
 
