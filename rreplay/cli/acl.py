@@ -7,6 +7,9 @@ from rreplay.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption
 from rreplay.cli.output import escape, note, print_json
 from rreplay.config import load_config
 
+# `reset` would also drop a password that only the agent's environment has, and may grant every channel.
+_CLEARED = ("resetkeys", "resetchannels", "clearselectors", "-@all")
+
 
 def acl(
     config: ConfigOption = DEFAULT_CONFIG,
@@ -23,8 +26,8 @@ def acl(
     user, password = settings.redis.username or "rreplay", settings.redis.password
     if user == "default":  # the applications' user, most likely
         user = "rreplay"
-    login = [f"#{hashlib.sha256(password.encode()).hexdigest()}"] if password else []
-    rules = ["reset", "on", *login, *acl_rules(settings, cluster, config_set)]
+    login = ["resetpass", f"#{hashlib.sha256(password.encode()).hexdigest()}"] if password else []
+    rules = [*_CLEARED, "on", *login, *acl_rules(settings, cluster, config_set)]
     if json:
         print_json({"user": user, "rules": rules})
     else:

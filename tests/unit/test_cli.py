@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ from rreplay.agent.console.checks import ServerFacts, check_peers, check_server,
 from rreplay.agent.console.text import escape
 from rreplay.backlog.conflicts import ConflictLog, Record, Side
 from rreplay.cli import app
+from rreplay.cli.acl import acl
 from rreplay.cli.init import init
 from rreplay.cli.options import key_bytes
 from rreplay.config import load_config
@@ -142,3 +144,22 @@ def test_the_manual_has_every_command_and_no_dead_link():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_acl_narrows_a_user_and_replaces_only_a_password_that_it_knows(lab, tmp_path, capsys):
+    admin, config = lab.redis("--acl-pubsub-default", "allchannels").admin, tmp_path / "rreplay.toml"
+
+    def granted(login):
+        config.write_text(f'site = "a"\nredis = "redis://{login}@127.0.0.1"\nsecret = "{"s" * 32}"')
+        acl(config, json=True)
+        admin.execute_command("ACL", "SETUSER", "agent", *json.loads(capsys.readouterr().out)["rules"])
+        return admin.acl_getuser("agent")
+
+    admin.execute_command("ACL", "SETUSER", "agent", "on", ">old", "+@all", "allkeys")
+    before = admin.acl_getuser("agent")["passwords"]
+    user = granted("agent:")
+    assert user["passwords"] == before
+    assert "&*" not in user["channels"]
+    assert "+@all" not in user["categories"]
+    [password] = granted("agent:new")["passwords"]
+    assert [password] != before
