@@ -1,13 +1,16 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import kubernetes_validate
 import pytest
 import yaml
 
+from rreplay.agent.console import metrics
 from rreplay.config import load_config
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -66,3 +69,12 @@ def test_systemd_accepts_the_unit(tmp_path):
     result = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "rreplay.service" not in result.stderr
+
+
+def test_each_counter_that_an_alert_watches_starts_at_zero():
+    alerts = (Path(__file__).parents[2] / "deploy/prometheus/alerts.yml").read_text()
+    watched = re.findall(r'increase\((\w+)\{\w+=~?"([\w|]+)"', alerts)
+    fresh = metrics._counts(defaultdict(int, counts={}, conflicts={}, rejected={}))
+    present = {(name, value) for name, labels in metrics.samples_of(fresh) for _, value in labels}
+    assert watched
+    assert {(name, value) for name, values in watched for value in values.split("|")} <= present

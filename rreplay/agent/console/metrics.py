@@ -112,7 +112,8 @@ def _counts(report: Report) -> Iterator[Metric]:
         "check_mismatches", "Settled keys that differed, and were mended.", "", [(counts.pop("mismatch", 0),)]
     )
     yield _counter("events", "Rare events of recovery, failover and repair.", "event", sorted(counts.items()))
-    conflicts = {"lost": 0, "refused": 0} | report["conflicts"]
+    # Prometheus sees no increase in the first sample of a series, so those that alert start at zero.
+    conflicts = {"lost": 0, "refused": 0, "read_only": 0} | report["conflicts"]
     yield _counter("conflicts", "Entries added to the conflict log.", "reason", conflicts.items())
     rejected = {"tls": 0} | report["rejected"]
     yield _counter(
