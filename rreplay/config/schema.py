@@ -32,7 +32,7 @@ SCHEMA: dict[str, Any] = {
     "old_secret_file": v.path,
     "tls": _TLS_FILES,
     "backlog_size": v.ring_size,
-    "disk_budget": v.size_limit,
+    "disk_budget": v.disk_budget,
     "retention": v.duration,
     "flush": v.one_of("db", "all", "none"),
     "verify_interval": v.duration,
@@ -107,7 +107,9 @@ def _meant(words: list[str]) -> str | None:
     table, _, rest = words[0].partition("_")
     if rest and isinstance(SCHEMA.get(table), dict):
         return "__".join([table, rest, *words[1:]])
-    nearest = _nearest(words[0], SCHEMA, cutoff=0.8)
+    if words[0] in SCHEMA["filter"]:
+        return f"filter__{words[0]}"
+    nearest = _nearest(words[0], SCHEMA, cutoff=0.8) or (table if table in SCHEMA else None)
     return nearest and "__".join([nearest, *words[1:]])
 
 

@@ -82,8 +82,9 @@ def ring_size(value: object) -> int:
     return size(value)
 
 
-def size_limit(value: object) -> int | None:
-    return size(value) or None
+def disk_budget(value: object) -> int | None:
+    """A number that lacks its unit would have the rings erase what other sites still need."""
+    return ring_size(value) if size(value) else None
 
 
 def rate(value: object) -> int | None:
@@ -93,7 +94,7 @@ def rate(value: object) -> int | None:
     if re.search(r"[KMG]b(/s)?$", written):
         raise ValueError('could mean bits or bytes; write it like "10 MB/s" or "80 Mbit/s"')
     try:
-        return size_limit(written.removesuffix("/s"))
+        return size(written.removesuffix("/s")) or None
     except ValueError:
         raise ValueError('must be a rate such as "10 MB/s" or "80 Mbit/s"') from None
 

@@ -87,6 +87,7 @@ def test_values_are_parsed(load, line, attribute, expected):
         ('peers = ["us:7400"]', r"\[peers.NAME\]"),
         ('[peers."a/b"]', "'a/b' in peers must be a name"),
         ("[peers.eu]", "own name"),
+        ("disk_budget = 10", 'disk_budget must be "4mb" or more'),
         ('site = "a\\nb"', "site must be a name"),
         ('"a\\nb" = 1', r"unknown setting 'a\\nb'"),
         ("site = eu", "not valid TOML.*line 3"),
@@ -201,6 +202,8 @@ def test_the_environment_overrides_the_file(load):
         ("BACKLOG_SISE", "BACKLOG_SIZE"),
         ("FILTER_EXCLUDE", "FILTER__EXCLUDE"),
         ("FILTERS__EXCLUDE", "FILTER__EXCLUDE"),
+        ("EXCLUDE", "FILTER__EXCLUDE"),
+        ("REDIS_URL", r"REDIS\?"),
     ],
 )
 def test_a_misspelt_variable_is_refused(load, typed, meant):
