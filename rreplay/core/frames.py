@@ -23,6 +23,9 @@ MAX_PATH = 64
 MAX_FRAME_BYTES = 2**31  # Redis's largest value is 512 MB, and a transaction may hold several
 SLOTS = 16384
 
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError)
+"""What msgspec raises for bad bytes. Some of its versions take a map as a map's key for a TypeError."""
+
 _NAMESPACE = uuid.UUID("6f0c5c0e-5a0b-4d5e-9c1b-7272706c6179")
 _PREFIX = TAG + bytes([VERSION])
 _HEAD_BYTES = len(_PREFIX) + 4
@@ -127,7 +130,7 @@ def decode_frame(data: bytes | memoryview) -> Frame:
         raise FrameError("frame checksum does not match")
     try:
         frame = _decode(packed)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except UNDECODABLE as error:
         raise FrameError(f"malformed frame: {error}") from error
     if len(frame.path) > MAX_PATH:
         raise FrameError(f"frame passed more than {MAX_PATH} sites")

@@ -26,7 +26,7 @@ def parse(
         for at in range(start, end, _FEED_BYTES):
             reader.feed(data, at, min(_FEED_BYTES, end - at))  # type: ignore[arg-type]
             commands += iter(reader.gets, _MORE)
-    except (hiredis.ProtocolError, MemoryError) as error:
+    except (hiredis.ProtocolError, MemoryError, TypeError) as error:  # the last for a map keyed by a list
         raise ValueError(f"not RESP: {error}") from None
     return commands
 

@@ -124,7 +124,7 @@ class Link(asyncio.Protocol):
                     raise ProtocolError("a frame came before the greeting")
         except FrameError as error:
             self.close(f"corrupt frame: {error}", "corrupt_frame")
-        except (ProtocolError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except (ProtocolError, msgspec.ValidationError, RecursionError) as error:
             self.close(f"bad message: {error}", "bad_message")
 
     def admit(self, version: int, peer: Peer) -> None:

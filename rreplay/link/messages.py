@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from rreplay.core.frames import Origin
+from rreplay.core.frames import UNDECODABLE, Origin
 from rreplay.core.sites.topology import NodeId
 
 OLDEST_VERSION = 1
@@ -107,4 +107,12 @@ Message = Hello | Refuse | Heartbeat | Gossip | Subscribe | Unsubscribe | Lack |
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.decode
-decode_message = msgspec.msgpack.Decoder(Message).decode
+_decode_message = msgspec.msgpack.Decoder(Message).decode
+
+
+def decode_message(data: bytes | bytearray) -> Message:
+    try:
+        message: Message = _decode_message(data)
+    except UNDECODABLE as error:
+        raise ProtocolError(str(error)) from error
+    return message

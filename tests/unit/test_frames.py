@@ -102,3 +102,14 @@ def test_a_part_that_understates_its_size_is_not_decompressed():
 def test_deep_nesting_and_false_lengths_are_refused(packed):
     with pytest.raises(FrameError):
         unpack_part(Part(None, 1, len(packed), memoryview(zstandard.compress(packed))))
+
+
+def test_deep_nesting_in_a_field_that_is_skipped_is_refused():
+    fields = encode_frame(make_frame("a/0/1", 1))[len(PREFIX) + 4 :]
+    with pytest.raises(FrameError, match="malformed"):
+        decode_frame(checksummed(bytes([fields[0] + 1]) + fields[1:] + b"\x91" * 100_000 + b"\x00"))
+
+
+def test_a_streamed_body_that_no_redis_would_send_is_refused():
+    with pytest.raises(FrameError, match="not RESP"):
+        unpack_part(frames.resp_part(0, memoryview(b"%1\r\n*0\r\n+a\r\n"), 1, frozenset()))

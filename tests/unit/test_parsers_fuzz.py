@@ -1,9 +1,10 @@
-"""Ring files and the control socket, given damaged and arbitrary bytes."""
+"""Ring files, link messages and the control socket, given damaged and arbitrary bytes."""
 
 import asyncio
 import socket
 import tempfile
 import threading
+import tracemalloc
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from rreplay.agent.console.control_socket import NAME, VERSION
 from rreplay.backlog import Backlog, BacklogReader
 from rreplay.config.model import Location
 from rreplay.lab import wait_until
+from rreplay.link import messages
 
 ORIGIN = "a/0/1"
 FRAMES = {seq: make_frame(ORIGIN, seq, 8000) for seq in range(1, 41)}  # three segments
@@ -92,6 +94,7 @@ plain_data = st.recursive(
 
 
 @given(plain_data)
+@example([bytes(100)] * 3000)  # takes several reads
 def test_a_request_arrives_as_it_was_sent(agent, sent):
     assert ask_one(agent, "echo", sent) == sent
 
@@ -110,3 +113,38 @@ def test_the_control_socket_outlives_any_bytes(agent, garbage):
         while connection.recv(65536):
             pass
     assert ask_one(agent, "echo", "still here") == "still here"
+
+
+def test_lists_that_are_only_announced_take_no_memory(agent):
+    tracemalloc.start()
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(20)
+            connection.connect(str(agent.data_dir / NAME))
+            connection.sendall(b"\xdd\x00\xff\xff\xff" * 5)
+            connection.shutdown(socket.SHUT_WR)
+            assert connection.recv(1) == b""
+        assert tracemalloc.get_traced_memory()[1] < 16 * MB
+    finally:
+        tracemalloc.stop()
+
+
+MESSAGES = [
+    messages.Hello(1, 1, "a", "1", "instance", 1),
+    messages.Heartbeat(1, 2, 3, {ORIGIN: 4}, (5, 6)),
+    messages.Gossip([messages.Update(("fact", "a"), 1, "a/1", {"x": [1]}, False)]),
+    messages.Open(b"call", ["a/1"], "a", "name", b"request"),
+]
+
+
+@given(st.sampled_from(MESSAGES), st.integers(0, 100), st.binary(max_size=6))
+@example(MESSAGES[2], -5, b"\x80")  # a map whose key is a map
+@example(MESSAGES[2], -3, b"\x91" * 100_000)
+@example(MESSAGES[0], 4, b"\xff")
+def test_a_damaged_link_message_is_read_or_refused(message, at, replacement):
+    packed = bytearray(messages.encode(message))
+    assert messages.decode_message(packed) == message
+    at %= len(packed)
+    packed[at : at + 1] = replacement
+    with suppress(messages.ProtocolError):
+        assert isinstance(messages.decode_message(packed), messages.Message)

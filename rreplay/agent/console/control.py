@@ -15,7 +15,7 @@ from typing import Any
 import msgpack
 import msgspec
 
-from rreplay.agent.console.control_socket import NAME, VERSION, short_path, unpacker
+from rreplay.agent.console.control_socket import MAX_MESSAGE_BYTES, NAME, VERSION, short_path, unpacker
 from rreplay.errors import UserError, find_user_error
 
 Command = Callable[[Any], AsyncIterator[Any]]
@@ -71,11 +71,15 @@ async def _converse(client: socket.socket, commands: Mapping[str, Command]) -> N
 
 
 async def _read_request(reader: asyncio.StreamReader) -> Any:
-    requests = unpacker()
-    while data := await reader.read(_READ_BYTES):
-        requests.feed(data)
-        for request in requests:
-            return request
+    """Decoding makes room for a list as soon as its length is read, so it waits for the whole request."""
+    scanner, received = unpacker(), bytearray()
+    while len(received) < MAX_MESSAGE_BYTES and (data := await reader.read(_READ_BYTES)):
+        received += data
+        scanner.feed(data)
+        with suppress(msgpack.OutOfData):
+            scanner.skip()
+            (decoder := unpacker()).feed(received)
+            return decoder.unpack()
     raise ConnectionError
 
 

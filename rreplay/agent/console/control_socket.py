@@ -10,6 +10,7 @@ import msgpack
 
 NAME = "control.sock"
 VERSION = 1
+MAX_MESSAGE_BYTES = 2**31 - 1
 _MAX_ITEMS = 2**24  # a list is allocated as soon as its length is read
 _MAX_PATH_BYTES = 100  # a socket's address holds 104 on macOS and 108 on Linux
 
@@ -26,5 +27,8 @@ def short_path(path: Path) -> Iterator[str]:
 
 def unpacker() -> Any:
     return msgpack.Unpacker(
-        strict_map_key=False, max_buffer_size=2**31 - 1, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS
+        strict_map_key=False,
+        max_buffer_size=MAX_MESSAGE_BYTES,
+        max_array_len=_MAX_ITEMS,
+        max_map_len=_MAX_ITEMS,
     )
