@@ -33,6 +33,7 @@ async def listen_http(address: Address, metrics: Collector, ready: Callable[[], 
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         clients.append(writer)
+        writer.transport.set_write_buffer_limits(0)  # so a drain leaves nothing for the abort to drop
         if len(clients) > MAX_CONNECTIONS:
             # Idle connections must neither use up the agent's files nor lock a health check out.
             clients.pop(0).transport.abort()
@@ -48,7 +49,7 @@ async def listen_http(address: Address, metrics: Collector, ready: Callable[[], 
                     writer.write(head.encode() + (b"" if method == b"HEAD" else body))
                     await writer.drain()
         finally:
-            writer.close()
+            writer.transport.abort()  # a close waits for ever for a client that does not read
             with suppress(ValueError):
                 clients.remove(writer)
 

@@ -41,14 +41,14 @@ def _claim(data_dir: Path) -> tuple[str, int]:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(data_dir / "agent", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not (agent_id := os.read(descriptor, 64)):
+            os.write(descriptor, agent_id := secrets.token_hex(4).encode())
     except BlockingIOError:
         raise UserError(f"another agent is using {data_dir}; stop it or choose another data_dir") from None
     except OSError as error:
         raise UserError(
             f"cannot use data_dir {data_dir}: {error.strerror}; choose one this user can write"
         ) from None
-    if not (agent_id := os.read(descriptor, 64)):
-        os.write(descriptor, agent_id := secrets.token_hex(4).encode())
     return agent_id.decode(), descriptor
 
 
