@@ -17,7 +17,7 @@ from tests.soak.world import LINKS, seals_of, wait_replicated
 
 FAULTS = {}
 # Each ends in a full sync, where docs/guarantees.md lists faults of the product that are still open.
-RECOVERIES = ("empty_restart", "overflow", "two_failovers")
+RECOVERIES = ("overflow", "two_failovers")
 _LIVE_RINGS = 5  # one for each shard
 _FILL_BACKLOG = "for _ = 1, 8 do redis.call('publish', 'filler', string.rep('x', 16384)) end"  # leaves no key
 

@@ -28,6 +28,17 @@ def test_a_reopened_history_replays_the_older_writes_that_a_late_snapshot_lacks(
     assert canonical(history.writes)[:2] == (snapshot, [older, newer])
 
 
+def test_a_reopened_history_gets_back_what_went_with_a_census_above_its_floor():
+    seen = write(10, "a/0/1", 1, {}, b"rpush", b"1")
+    push = write(20, "b/0/2", 1, {}, b"rpush", b"2")
+    census = write(30, "b/0/2", 2, {}, b"@census", [[b"2"], 0, []], b"-1", b"")
+    history = History(0, b"key", Floor(15, {"a/0/1": 1}))
+    history.load([push, census])
+    assert history.writes == []
+    history.reopen(Floor(0, {}), [seen, push, census])
+    assert history.writes == [seen, push, census]
+
+
 def late_increment():
     """Site a counts before it hears of b's deadline, and after b's copy has seen its last."""
     return [

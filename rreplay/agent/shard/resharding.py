@@ -94,6 +94,8 @@ class Resharding:
             answers = await self._survey.ask(Question(self._shard, keys=list(doubtful)), tail)
             if suspect:  # a key that has left since then answers for a later DEL
                 await tail.catch_up()
+                if stretch.recorded:
+                    return verdicts
                 _, doubtful = departures(capture, stretch, layout.settled, suspect)
             local += (doubtful[key] for answer in answers for key in answer.moved_here if key in doubtful)
         if returned:

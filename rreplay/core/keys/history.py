@@ -112,8 +112,9 @@ class History:
         self.ran = [write for write in (start, *rest) if write and not write.within(floor.position)]
 
     def reopen(self, floor: Floor, writes: list[Write]) -> None:
-        """Take in the settled writes between this lower floor and the one until now."""
-        older = sorted((write for write in writes if write.within(self.floor.position)), key=by_order)
+        """Take in the settled writes above this lower floor, also those that went with a summary."""
+        first = {write.origin: write.order for write in sorted(self.writes, key=by_order, reverse=True)}
+        older = [write for write in writes if write.origin not in first or write.order < first[write.origin]]
         newer, ran, conformed, in_step = self.writes, self.ran, self.queue.conformed, self.queue.in_step
         self.floor = floor
         self.load(older)

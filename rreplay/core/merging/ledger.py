@@ -93,7 +93,8 @@ class Ledger:
         self._rebuilding, unlogged = True, list[Conflict]()
         for origin in applied:
             start = min(applied[origin], max(self.applied.get(origin, 0), self._frames.first(origin) - 1))
-            self.applied[origin] = self.window.head[origin] = self.window.floor.position[origin] = start
+            self.applied[origin] = start
+            self.window.begin_after(origin, start)
         for frame in as_ran(self._frames, dict(self.applied), applied, shard):
             self.reopen(frame)  # the stored floor may be from before this frame reopened it
             if shard_of(frame.origin) == shard:
@@ -294,7 +295,7 @@ class Ledger:
         return known.union(concurrent, self.window.swept(frame, db, commands))
 
     def _without_evictions(self, commands: Sequence[Command]) -> list[Command]:
-        """A volatile policy could evict only keys with a deadline, which is what an expiry takes."""
+        """A volatile policy could evict only keys with a deadline. Under none, `@failed` does nothing."""
         if self.server.eviction.startswith("volatile"):
             return [[b"@evicted", c[1], b"volatile"] if c[0] == b"@evicted" else c for c in commands]
         return [[b"@failed", c[1]] if c[0] == b"@evicted" else c for c in commands]

@@ -16,6 +16,7 @@ from rreplay.core.frames import ALL_SLOTS, Command, Frame, Origin, Position, Slo
 from rreplay.core.merging.coalesce import Placed, by_key
 from rreplay.core.merging.recent import ANY, RecentKeys, Written
 from rreplay.core.merging.selection import NOTHING, Selection, Selector, Sweep
+from rreplay.core.sites.holdings import furthest
 from rreplay.core.slots import shared_slots
 from rreplay.core.writes import Floor, Stamp, Write
 
@@ -78,6 +79,7 @@ class Window:
     def __init__(self, floor: Position, frames: Frames, selector: Selector, rows: Rows) -> None:
         self.floor = Floor(0, dict(floor))
         self.head: Position = dict(floor)
+        self._stable: Position = dict(floor)  # above the floor too, histories rely on it
         self.sweeps: list[Sweep] = []
         self.unreleased: dict[tuple[Origin, int], Frame] = {}  # own frames that are not in the ring yet
         self.reaches: Callable[[Origin, str], bool] = lambda *_: True  # false against a one-way link
@@ -88,6 +90,9 @@ class Window:
         self._asked: tuple[Sequence[Command], Written] | None = None  # in the last call of `contended`
         self._in_rows: Position = {}
         self._newest_us = 0
+
+    def begin_after(self, origin: Origin, seq: int) -> None:
+        self.head[origin] = self.floor.position[origin] = self._stable[origin] = seq
 
     def frame(self, origin: Origin, seq: int) -> Frame | None:
         return self.unreleased.get((origin, seq)) or self._frames.get(origin, seq)
@@ -196,6 +201,7 @@ class Window:
 
     def advance(self, stable: Position) -> bool:
         """Forget the oldest frames, as far as no unstable frame is concurrent with them."""
+        self._stable = furthest([self._stable, stable])
         needed = self._needed(stable)
         for origin, seq in needed.items():
             seq = max(seq, self.floor.position.get(origin, 0))
@@ -204,7 +210,7 @@ class Window:
         floor = self._floor_below(needed, self.floor.position)
         if floor.position == self.floor.position:
             return False
-        self.floor = floor
+        self.floor, self._stable = floor, furthest([self._stable, floor.position])
         self.sweeps = [s for s in self.sweeps if s.stamp.seq > floor.position.get(s.stamp.origin, 0)]
         self._rows.forget(floor.timestamp)
         for origin, recent in self._recent.items():
@@ -224,14 +230,16 @@ class Window:
     def reopen(self, frame: Frame) -> None:
         """A site whose Redis went back in time writes without having seen frames that were stable."""
         if missed := self.missed_by(frame):
-            self.floor = self._floor_below(self._needed(self.floor.position | missed), {})
-            self._rows.clear()
-            self._in_rows, self._recent = {}, {}
+            self._stable |= missed
+            if self.floor.is_above(floor := self._floor_below(self._needed(self._stable), {})):
+                self.floor = floor
+                self._rows.clear()
+                self._in_rows, self._recent = {}, {}
 
     def missed_by(self, frame: Frame) -> Position:
         return {
             origin: seen
-            for origin, seq in self.floor.position.items()
+            for origin, seq in self._stable.items()
             if origin != frame.origin
             and (seen := frame.seen.get(origin, 0)) < seq
             and self.reaches(origin, site_of(frame.origin))
