@@ -31,17 +31,11 @@ RENEW = _script(
     "allow-cross-slot-keys,allow-oom",
     b"""if redis.call('hget', ARGV[1], 'end') ~= ARGV[2] then return 0 end
 local time = redis.call('time')
-local at = ARGV[3] or string.format('%.0f', time[1] * 1000 + math.floor(time[2] / 1000))
-redis.call('hmset', ARGV[1], 'at', at)
+local now = string.format('%.0f', time[1] * 1000 + math.floor(time[2] / 1000))
+redis.call('hmset', ARGV[1], 'at', now, unpack(ARGV, 3))
 return 1""",
 )
-
-FENCE = _script(
-    "allow-cross-slot-keys,allow-oom",
-    b"""if redis.call('hget', ARGV[1], 'end') ~= ARGV[2] then return 0 end
-redis.call('hmset', ARGV[1], 'end', ARGV[3])
-return 1""",
-)
+"""Further arguments are fields to set with it."""
 
 START = _script(
     "allow-cross-slot-keys,allow-oom",

@@ -114,15 +114,14 @@ class Shard:
     async def fence(self, stored: Stored) -> Stored:
         """Takes the lease without a seal, so that no agent goes on from what it read before."""
         fenced = stored._replace(nonce=secrets.token_bytes(NONCE_BYTES))
-        if not await self._evaluate(script.FENCE, [self.own_key, stored.nonce, fenced.nonce]):
+        if not await self._evaluate(script.RENEW, [self.own_key, stored.nonce, b"end", fenced.nonce]):
             raise LeaseLost("another agent has taken this shard")
         self.take(fenced)
-        await self.renew()
         return fenced
 
     async def release(self) -> None:
         for nonce in {self.nonce, self._sent}:  # a batch may still be in flight
-            await self._evaluate(script.RENEW, [self.own_key, nonce, b"0"])
+            await self._evaluate(script.RENEW, [self.own_key, nonce, b"at", b"0"])
 
     async def _evaluate(self, code: script.Script, arguments: list[bytes]) -> Any:
         try:

@@ -13,6 +13,7 @@ RESUME = "resume"  # its data is as of some seal, with unknown writes on top
 GAP = partial.GAP  # it lacks frames that no ring holds
 BROKE_AT = "broke_at"  # with RESUME: the timestamp of that seal, or 0 if writes may be missing too
 COPIED_FROM = "copied_from"  # with JOIN and NEW: as JSON, the position of the first image of each donor shard
+GROUPS = "groups"  # those whose data is here, this shard's own first
 
 
 def diagnose(start: Start, in_redis: Seal | None, facts: dict[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from rreplay.agent.context import Context, wall_us
-from rreplay.agent.shard.diagnosis import BROKE_AT, RECOVERY, RESUME
+from rreplay.agent.shard.diagnosis import BROKE_AT, GROUPS, RECOVERY, RESUME
 from rreplay.agent.shard.survey import Answer, Question, Survey
 from rreplay.agent.shard.tail import Tail
 from rreplay.agent.shard.term import Term
@@ -30,7 +30,6 @@ from rreplay.store.shard import LeaseLost
 from rreplay.store.topology import Layout, own_layout
 
 UNREAD = "unread"  # the fact that asks for a full sync once the slots have caught up
-GROUPS = "groups"
 _EPOCH = "epoch"  # the master's in the Cluster, as of the DELs that have been judged
 
 _POLL_S = 0.2

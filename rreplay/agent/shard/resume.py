@@ -122,28 +122,28 @@ async def resume(
 ) -> Start:
     """`name` is `site/shard`, and `seal` the last one known. `all_framed` says that the ring has every write
     of the old master's stream, at least as far as this master followed it."""
-    if seal is None or site_of(seal.origin) != site_of(name):
+    if seal is None or site_of(seal.origin) != site_of(name) or seal.origin in context.backlog.retired:
         return await _begin_anew(context, shard, name, "broken" if seal else "first", {})
-    if seal.origin in context.backlog.retired:
-        return await _begin_anew(context, shard, name, "broken", {})
+    start = await _go_on(context, shard, name, seal, info, all_framed)
+    return start or await _begin_anew(context, shard, name, "broken", _sealed_by(seal, context.backlog))
+
+
+async def _go_on(
+    context: Context, shard: Shard, name: str, seal: Seal, info: dict[str, str], all_framed: bool
+) -> Start | None:
     end = promoted_at(seal.checkpoint.replication_id, info)
     kept = {} if end is None else _kept(seal, end, context.backlog)
     if any(seq > seal.applied.get(o, 0) and not context.backlog.get(o, seq) for o, seq in kept.items()):
-        # Frames after the seal have left the ring, so nothing tells which of them Redis has.
-        return await _begin_anew(
-            context, shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)}
-        )
+        return None  # frames after the seal have left the ring, so nothing tells which of them Redis has
     if end is not None and (all_framed or any(seq < context.backlog.last(o) for o, seq in kept.items())):
-        if start := await _rewind(context, shard, seal, end, kept):
-            return start
-    else:
-        # Another agent may have shipped frames that this one has not heard of, so their numbers stay unused.
-        origin = seal.origin if end is None else new_origin(context, name)
-        for checkpoint in _checkpoints(seal, context, shard.is_cluster, end):
-            overlaps = [] if end is None else await _overlaps(context, shard, seal, checkpoint, end)
-            if attached := await attach(shard, checkpoint):
-                return Start(*attached, origin, "unbroken", overlaps=overlaps)
-    return await _begin_anew(context, shard, name, "broken", {seal.origin: _sealed_by(seal, context.backlog)})
+        return await _rewind(context, shard, seal, end, kept)
+    # Another agent may have shipped frames that this one has not heard of, so their numbers stay unused.
+    origin = seal.origin if end is None else new_origin(context, name)
+    for checkpoint in _checkpoints(seal, context, shard.is_cluster, end):
+        overlaps = [] if end is None else await _overlaps(context, shard, seal, checkpoint, end)
+        if attached := await attach(shard, checkpoint):
+            return Start(*attached, origin, "unbroken", overlaps=overlaps)
+    return None
 
 
 def _kept(seal: Seal, end: int, backlog: Backlog) -> Position:
@@ -163,12 +163,12 @@ def _reaches_past(frame: Frame, seal: Seal, end: int) -> bool:
     return frame.replication_id == seal.checkpoint.replication_id and frame.end_offset > end
 
 
-def _sealed_by(seal: Seal, backlog: Backlog) -> int:
+def _sealed_by(seal: Seal, backlog: Backlog) -> Position:
     """The last frame of the stretch that this seal closed. Its frames are a microsecond apart."""
     seq, latest = seal.applied.get(seal.origin, 0), seal.timestamp
     while (frame := backlog.get(seal.origin, seq + 1)) and frame.timestamp <= latest:
         seq, latest = seq + 1, max(latest, frame.timestamp + 1)
-    return seq
+    return {seal.origin: seq}
 
 
 async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Position) -> Start | None:
@@ -232,7 +232,7 @@ async def seal_that_arrived(context: Context, shard: Shard, remembered: Seal, en
 
 async def begin_at_promotion(context: Context, shard: Shard, name: str, seal: Seal, end: int) -> Start:
     """For a promoted master whose position nothing tells. Its clients' writes since then are all read."""
-    origin, kept = new_origin(context, name), {seal.origin: _sealed_by(seal, context.backlog)}
+    origin, kept = new_origin(context, name), _sealed_by(seal, context.backlog)
     if attached := await attach(shard, Checkpoint(seal.checkpoint.replication_id, end, 0, origin, 0, 0)):
         return Start(*attached, origin, "broken", True, kept)
     return await _begin_anew(context, shard, name, "broken", kept)

@@ -94,6 +94,11 @@ class Term:
         self.wake()
         return done
 
+    async def note(self, notes: Sequence[tuple[int, Command]], flushes: int) -> None:
+        """Put these in the shard's own frames, unless `flushes` has risen by then."""
+        if notes:
+            await self.submit(lambda: _noting(notes if self.flushes == flushes else ()))
+
     async def snapshot(self, keys: Collection[Key], if_present: bool = False) -> None:
         """Ship these keys as they are here; a missing one is shipped as a delete, unless `if_present`."""
         flushes = self.flushes  # a flush that gets in first must not reach the other sites

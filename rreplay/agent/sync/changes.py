@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import aclosing
-from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
@@ -14,7 +13,6 @@ from rreplay.backlog.index import EXPIRED, OVERWROTE, RENEWED, REPLACED
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.effects import NO_KEY, SWEEPS
 from rreplay.core.frames import Command, Frame, Position, unpack_part
-from rreplay.core.merging.batch import Batch
 from rreplay.core.writes import Key
 from rreplay.repair.losers import read_deadlines, read_values
 from rreplay.repair.own_lists import pushes_in, unread_push
@@ -34,7 +32,7 @@ class Changes:
         self._term, self._copy, self._table = term, copy, table
         self._unsettled = set(term.merger.contests.unsettled)
         self._overwritten = table()  # at the donor, and different here
-        self._pace = Pace()
+        self._flushes, self._pace = term.flushes, Pace()
 
     async def find(self, now_ms: int, may_have_evicted: bool, to_fetch: KeyTable) -> None:
         """Fills the copy's tables of what to ship."""
@@ -101,7 +99,7 @@ class Changes:
                 by_outcome[outcome if known else _UNKNOWN].append(key)
             await self._copy.keep_losers(db, by_outcome[_UNKNOWN])
             for some in self._copy.large.batches(db, by_outcome[_CHANGED]):
-                await term.submit(partial(self._noting, db, [[b"@undo", key] for key in some], term.flushes))
+                await term.note([(db, [b"@undo", key]) for key in some], self._flushes)
 
     async def renew(self) -> None:
         """A key that outlived the donor's expiry was renewed here, and only a frame can void that expiry."""
@@ -116,7 +114,7 @@ class Changes:
                     [b"persist", key] if deadline < 0 else [b"@expire", key, b"%d" % deadline]
                     for key, deadline in await read_deadlines(term.master.node, db, expired)
                 ]
-                await term.submit(partial(self._noting, db, notes, term.flushes))
+                await term.note([(db, note) for note in notes], self._flushes)
             await self._pace.rest()
 
     async def name_pushes(self, start: Position) -> None:
@@ -140,13 +138,7 @@ class Changes:
         for db, name, payload, _ in values:
             elements = rdb.list_elements(payload) if rdb.payload_type(payload) == "list" else []
             if push := unread_push(name, elements, before.get((db, name), []), since.get((db, name), [])):
-                await term.submit(partial(self._noting, db, [push], term.flushes))
-
-    def _noting(self, db: int, notes: list[Command], flushes: int) -> Batch:
-        batch = Batch()
-        if self._term.flushes == flushes:
-            batch.notes.extend_run(db, notes)
-        return batch
+                await term.note([(db, push)], self._flushes)
 
     async def _look_back(self, digests: KeyTable, outcomes: KeyTable) -> float:
         """Notes each key's latest write that ran here. Returns the time after which none was missed."""

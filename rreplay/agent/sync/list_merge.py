@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
 
 from rreplay import rdb
 from rreplay.agent.shard.term import Term
@@ -43,7 +42,7 @@ class ListMerge:
     ) -> None:
         """`copied_from` is how far the lists go that earlier attempts copied."""
         self._term, self._source, self._refill, self._seq = term, source, refill, refill.since
-        self._copied_from, self._flushes = copied_from, term.flushes
+        self._copied_from = copied_from
         self._own = OwnLists(source.header.position.get(term.tail.origin, 0), taken)
         self._disputed = {key for key in source.header.disputed if source.scope.select(key[0], [key[1:]])}
         self._arrived: set[Key] = set()  # of the disputed
@@ -64,9 +63,8 @@ class ListMerge:
         lists = self._own.lists
         if spoiled := [(db, key) for key in (keys if lists else ()) if (db, key) in lists]:
             self._own.spoiled.update(spoiled)
-            if self._term.flushes == self._flushes:
-                self._refill.accounted = False
-                self._refill.store(self._term.tail.facts)
+            self._refill.accounted = False
+            self._refill.update(self._term.tail.facts)
 
     async def put_back(self, db: int, keys: Collection[bytes], frames: list[Frame]) -> set[bytes]:
         """A copy ran over what these frames wrote to these keys. Returns the lists that have it again."""
@@ -162,16 +160,10 @@ class ListMerge:
             if self._source.scope.select(db, [(key,)])
             and not (_barred(mine, db, [key]) or any(table.find(db, [key]) for table in wrong))
         }
-        ordered, flushes = sorted(keys), self._term.flushes
-
-        def build(some: list[Key]) -> Batch:
-            batch = Batch()
-            for db, key in some if self._term.flushes == flushes else ():
-                batch.notes.add(db, [b"@census", key, b"", b"%d" % _CENSUS_DEPTH])
-            return batch
-
-        for at in range(0, len(ordered), _CENSUSES_PER_BATCH):
-            await self._term.submit(partial(build, ordered[at : at + _CENSUSES_PER_BATCH]))
+        notes = [(db, [b"@census", key, b"", b"%d" % _CENSUS_DEPTH]) for db, key in sorted(keys)]
+        flushes = self._term.flushes
+        for at in range(0, len(notes), _CENSUSES_PER_BATCH):
+            await self._term.note(notes[at : at + _CENSUSES_PER_BATCH], flushes)
         return keys, self._disputed - keys
 
 

@@ -25,6 +25,11 @@ class Refill(msgspec.Struct):
     def store(self, facts: dict[str, str]) -> None:
         facts[FACT] = msgspec.json.encode(self).decode()
 
+    def update(self, facts: dict[str, str]) -> None:
+        """Unless a flush has ended this refill."""
+        if FACT in facts:
+            self.store(facts)
+
     def taken(self, backlog: Backlog) -> Taken:
         """What clients popped in the refills that were cut short."""
         taken: Taken = {}
