@@ -76,6 +76,7 @@ class Frame(msgspec.Struct, array_like=True, frozen=True, gc=False):
     start_db: int
     end_db: int
     parts: tuple[Part, ...]
+    recovering: bool = False  # its shard was waiting for a sync, so `seen` may be empty or very old
 
     @property
     def count(self) -> int:

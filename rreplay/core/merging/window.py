@@ -7,7 +7,7 @@ read, from rows on disk.
 
 import bisect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Protocol
 
@@ -22,6 +22,7 @@ from rreplay.core.writes import Floor, Stamp, Write
 
 _READ_COMMANDS = 1_000_000  # about a second's work, and a tenth of what their rows would take
 _LONG_PUSH = 32
+_RECOVERY_REACH_US, _RECOVERY_STEP_US = 15_000_000, 5_000_000
 _PUSHES = frozenset({b"lpush", b"LPUSH", b"rpush", b"RPUSH"})
 _KEYLESS = frozenset({b"@function", b"@run"})
 _CLASSES = {
@@ -90,6 +91,9 @@ class Window:
         self._asked: tuple[Sequence[Command], Written] | None = None  # in the last call of `contended`
         self._in_rows: Position = {}
         self._newest_us = 0
+        self._position_long_before = lru_cache(8)(
+            lambda before_us: self._position_at(before_us, {}, self.head)
+        )
 
     def begin_after(self, origin: Origin, seq: int) -> None:
         self.head[origin] = self.floor.position[origin] = self._stable[origin] = seq
@@ -222,10 +226,18 @@ class Window:
         needed = {origin: min(head, stable.get(origin, 0)) for origin, head in self.head.items()}
         for origin, seq in list(needed.items()):
             if seq < self.head[origin] and (frame := self._oldest_after(origin, seq)):
+                seen = self._presumed_seen(frame)
                 for other in needed.keys() - {origin}:
                     if self.reaches(other, site_of(origin)):
-                        needed[other] = min(needed[other], frame.seen.get(other, 0))
+                        needed[other] = min(needed[other], seen.get(other, 0))
         return needed
+
+    def _presumed_seen(self, frame: Frame) -> Position:
+        """A new or restored site has seen little. To reopen whole rings for it would stall every site."""
+        if not frame.recovering:
+            return frame.seen
+        before_us = frame.timestamp - frame.timestamp % _RECOVERY_STEP_US - _RECOVERY_REACH_US
+        return furthest([frame.seen, self._position_long_before(before_us)])
 
     def reopen(self, frame: Frame) -> None:
         """A site whose Redis went back in time writes without having seen frames that were stable."""
@@ -237,11 +249,12 @@ class Window:
                 self._in_rows, self._recent = {}, {}
 
     def missed_by(self, frame: Frame) -> Position:
+        presumed = self._presumed_seen(frame)
         return {
             origin: seen
             for origin, seq in self._stable.items()
             if origin != frame.origin
-            and (seen := frame.seen.get(origin, 0)) < seq
+            and (seen := presumed.get(origin, 0)) < seq
             and self.reaches(origin, site_of(frame.origin))
         }
 
@@ -255,12 +268,15 @@ class Window:
         if not any(firsts):
             return Floor(self._newest_us, dict(self.head))
         timestamp = min(frame.timestamp for frame in firsts if frame) - 1
+        return Floor(timestamp, self._position_at(timestamp, lowest, needed))
+
+    def _position_at(self, timestamp: int, lowest: Position, highest: Position) -> Position:
         position = {}
         for origin, head in self.head.items():
             low = lowest.get(origin, 0)
-            seqs = range(low + 1, min(head, max(low, needed.get(origin, 0))) + 1)
+            seqs = range(low + 1, min(head, max(low, highest.get(origin, 0))) + 1)
             position[origin] = low + bisect.bisect(seqs, timestamp, key=partial(self._time_of, origin))
-        return Floor(timestamp, position)
+        return position
 
     def _time_of(self, origin: Origin, seq: int) -> int:
         frame = self.frame(origin, seq)

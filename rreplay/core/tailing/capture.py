@@ -160,7 +160,7 @@ class Capture:
             parts = chunk.parts
             if chunk.unjudged:
                 parts = tuple(judged(part, remaining, stretch.time_ms) for part in parts)
-            if is_partial(seal.facts):
+            if recovering := is_partial(seal.facts):
                 parts = tuple(map(marked_astray, parts))
             seq, timestamp = self.framed.seq + 1, max(placing.timestamp, self.framed.timestamp + 1)
             slots = chunk.covering(seal.slots) if stretch.foreign else seal.slots
@@ -179,4 +179,5 @@ class Capture:
                 chunk.start_db,
                 chunk.end_db,
                 parts,
+                recovering,
             )
