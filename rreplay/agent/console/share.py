@@ -91,7 +91,7 @@ def _window(term: Term, progress: Progress) -> dict[str, Any]:
 
 def _shard_stalls(shard: dict[str, Any]) -> Iterator[str]:
     if shard["problem"]:
-        yield f"waiting for Redis at {shard['master']}: {shard['problem']}"
+        yield shard["problem"]
     elif shard["phase"] not in (None, "live"):
         yield f"shard {shard['shard']} is not live yet: {shard['phase']}"
     if shard["refusal"]:

@@ -140,10 +140,10 @@ class Worker:
             raise UserError(
                 f"Redis at {self.master.node} denies a command ({error}); grant what `rreplay acl` prints"
             )
-        if (problem := str(error) or "timed out") != self.problem:
-            on_disk = isinstance(error, sqlite3.Error) or getattr(error, "errno", None) in _DISK_FULL
-            cause = self._context.config.data_dir if on_disk else f"Redis at {self.master.node}"
-            log.warning("waiting for %s: %s", cause, problem)
+        on_disk = isinstance(error, sqlite3.Error) or getattr(error, "errno", None) in _DISK_FULL
+        cause = self._context.config.data_dir if on_disk else f"Redis at {self.master.node}"
+        if (problem := f"waiting for {cause}: {str(error) or 'timed out'}") != self.problem:
+            log.warning("%s", problem)
             self.problem = problem
 
     async def _serve(self) -> None:
