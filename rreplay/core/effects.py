@@ -109,6 +109,7 @@ EFFECTS: dict[bytes, Effect] = {
     b"@check": Effect(Kind.SIGNAL),  # key fingerprint
     b"@failed": Effect(Kind.SIGNAL),  # key name error [cell]: a remote write that the origin refused
     b"@astray": Effect(Kind.SIGNAL),  # a guard failed at the origin, which must recall that after a restart
+    b"@filled": Effect(Kind.SIGNAL),  # key *elements: a refill at the origin has accounted for these pushes
     b"@drift": Effect(Kind.SIGNAL),  # key deadline: MIGRATE moved it a little later at the origin
     b"@publish": Effect(Kind.SIGNAL),  # NO_KEY command
     b"@flush": Effect(Kind.SIGNAL),  # NO_KEY scope: "db" or "all"

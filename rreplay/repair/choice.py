@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rreplay import rdb
 from rreplay.core.effects import EFFECTS, NO_KEY, SWEEPS, Kind
-from rreplay.core.frames import Frame, site_of, unpack_part
+from rreplay.core.frames import Frame, runs_of, site_of
 from rreplay.core.writes import Key
 from rreplay.repair.image import fingerprint
 
@@ -29,7 +29,7 @@ class Copy(NamedTuple):
 def last_writes(frame: Frame, keys: Collection[Key]) -> Iterator[tuple[Key, LastWrite]]:
     """In order, so a key's last one counts."""
     site = site_of(frame.origin)
-    for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+    for db, commands in runs_of(frame):
         for command in [c for c in commands if (db, c[1]) in keys or c[1] == NO_KEY]:
             name, key = command[0].lower(), command[1]
             if name in SWEEPS:

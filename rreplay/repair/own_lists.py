@@ -8,9 +8,10 @@ what is gone.
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rreplay.core.effects import EFFECTS, NO_KEY, SWEEPS, Kind
-from rreplay.core.frames import Command, Frame, Run, unpack_part
+from rreplay.core.frames import Command, Frame, Run, runs_of
 from rreplay.core.keys.canonical import canonical
 from rreplay.core.keys.history import History
 from rreplay.core.merging.pops import pop_of
@@ -46,7 +47,7 @@ def is_only_astray(history: History) -> bool:
 
 def _commands(frames: Iterable[Frame]) -> Iterator[tuple[Frame, int, Command]]:
     for frame in frames:
-        for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+        for db, commands in runs_of(frame):
             yield from ((frame, db, command) for command in commands)
 
 
@@ -73,7 +74,7 @@ def _played(frames: Iterable[Frame]) -> tuple[dict[Key, deque[bytes]], Taken]:
         name, key = command[0].lower(), (db, command[1])
         if name in SWEEPS or size > MOST_BYTES:
             return {}, taken
-        if key in unknown or EFFECTS[name].kind is Kind.SIGNAL:
+        if key in unknown or EFFECTS[name].kind in (Kind.SIGNAL, Kind.CENSUS):
             continue
         if name in _PUSHES:
             elements = lists.setdefault(key, deque())
@@ -88,13 +89,14 @@ def _played(frames: Iterable[Frame]) -> tuple[dict[Key, deque[bytes]], Taken]:
     return {key: elements for key, elements in lists.items() if key not in unknown}, taken
 
 
-def pushes_in(
-    runs: Iterable[Run | None], only: Container[Key] | None = None
-) -> dict[Key, list[Command]] | None:
-    """Of the lists that these runs only push to and pop from. None if a run is missing, or they are many."""
-    pushes: dict[Key, list[Command]] = {}
-    others: set[Key] = set()
-    size = 0
+class Pushes(NamedTuple):
+    by_list: dict[Key, list[Command]]  # also of those that were only popped
+    irregular: set[Key]  # something other than pushes and pops happened to them
+
+
+def pushes_in(runs: Iterable[Run | None], only: Container[Key] | None = None) -> Pushes | None:
+    """None if a run is missing, or they are many."""
+    found, size = Pushes({}, set()), 0
     for run in runs:
         if run is None or size > MOST_BYTES:
             return None
@@ -103,14 +105,25 @@ def pushes_in(
             if only is not None and key not in only:
                 continue
             if name in _PUSHES:
-                pushes.setdefault(key, []).append(command)
+                found.by_list.setdefault(key, []).append(command)
                 size += _size(command[1:])
             elif name == b"@pop" or (name == b"@census" and isinstance(command[2], list)):
-                pushes.setdefault(key, [])
-            elif name not in (b"@astray", b"@check", b"@census"):
-                others.add(key)
+                found.by_list.setdefault(key, [])
+            elif name not in (b"@astray", b"@check", b"@census", b"@filled"):
+                found.irregular.add(key)
             size += _size([key[1]])
-    return {key: commands for key, commands in pushes.items() if key not in others}
+    return found
+
+
+def regular_pushes(
+    runs: Iterable[Run | None], only: Container[Key] | None = None
+) -> dict[Key, list[Command]]:
+    by_list, irregular = pushes_in(runs, only) or Pushes({}, set())
+    return {key: commands for key, commands in by_list.items() if key not in irregular}
+
+
+def elements_of(pushes: Iterable[Command]) -> Counter[bytes]:
+    return Counter(element for push in pushes for element in push[2:])
 
 
 def unread_push(
@@ -121,7 +134,7 @@ def unread_push(
     if not before or len(names) != 1:
         return None
     name = names.pop()
-    older, newer = (Counter(element for push in pushes for element in push[2:]) for pushes in (before, since))
+    older, newer = elements_of(before), elements_of(since)
     oldest_first = elements if name == b"rpush" else elements[::-1]
     # Those ahead of every known element are older than the frames that were looked at.
     start = next((at for at, element in enumerate(oldest_first) if element in older), 0)
@@ -133,10 +146,14 @@ def unread_push(
 class OwnList:
     pushed: Counter[bytes] = field(default_factory=Counter)
     known: Counter[bytes] = field(default_factory=Counter)  # what the donor has that must not come from there
+    filled: Counter[bytes] = field(default_factory=Counter)  # other sites' late pushes that it has had
     popped: int = 0  # at least
     unnamed: int = 0  # elements that moves brought
     newest_first: bool = False
     has_deadline: bool = False
+
+    def so_far(self) -> "OwnList":
+        return OwnList(pushed=self.pushed.copy(), popped=self.popped)
 
     def explains(self, elements: list[bytes]) -> bool:
         return (Counter(elements) - self.pushed).total() <= self.unnamed
@@ -150,19 +167,23 @@ class OwnList:
         key: bytes,
         theirs: list[bytes],
         here: list[bytes],
-        pushed: Counter[bytes],
-        popped: int,
-        unseen: Counter[bytes],
+        before: "OwnList",
+        new: Counter[bytes],
+        regular: bool,
     ) -> list[Command] | None:
-        """For a list that an earlier attempt has copied, and that so lacks only the `unseen` pushes.
+        """For a list that an earlier attempt has copied. It has had all but the `new` elements.
 
-        None if it was not copied, or if the pops here do not account for all else that it lacks.
+        `before` is `so_far` from before `here` was read. None if the list was not copied, or if it is
+        not `regular` and the pops here do not account for all else that it lacks.
         """
-        copied = Counter(here) - pushed
-        copied_and_popped = popped - (pushed - Counter(here)).total()
+        present = Counter(here)
+        copied = present - self.pushed
+        fewest_taken = before.popped - (self.pushed - present).total()
         absent = _without(self._older(theirs)[::-1], copied)
-        gone = Counter(absent) - unseen
-        if self.unnamed or gone.total() > copied_and_popped or not (copied or copied_and_popped):
+        gone = Counter(absent) - new
+        if self.unnamed or not (copied or self.filled or fewest_taken > 0):
+            return None
+        if not regular and gone.total() > self.popped - (before.pushed - present).total():
             return None
         newer = _without(absent, gone)
         return [[b"lpush" if self.newest_first else b"rpush", key, *newer]] if newer else []
@@ -206,7 +227,8 @@ class OwnLists:
             if name in SWEEPS or self._size > MOST_BYTES:
                 self.give_up()
                 return
-            if key[1] == NO_KEY or (key not in self.lists and EFFECTS[name].family != "list"):
+            is_of_list = name == b"@filled" or EFFECTS[name].family == "list"
+            if key[1] == NO_KEY or not (key in self.lists or is_of_list):
                 continue
             if key not in self.lists:
                 self.lists[key] = OwnList()
@@ -216,6 +238,9 @@ class OwnLists:
                 own.pushed.update(command[2:])
                 own.known.update(command[2:] if frame.seq <= self._donor_seq else ())
                 own.newest_first = name == b"lpush"
+                self._size += _size(command[2:])
+            elif name == b"@filled":
+                own.filled.update(command[2:])
                 self._size += _size(command[2:])
             elif not suits_merge(name):
                 self.spoiled.add(key)

@@ -44,6 +44,26 @@ def test_jobs_stay_popped_when_an_agent_dies_in_the_middle_of_a_refill(new_pair)
     assert sorted(group.wait_equal()[0, b"jobs"].value) == [b"newer", b"old2", b"own"]
 
 
+def test_jobs_stay_popped_through_a_refill_that_is_cut_short_again_and_again(new_pair):
+    a, b = group = new_pair()
+    stamped(a, "RPUSH jobs 0 1")
+    group.barrier()
+    group.cut(a, b)
+    lose_redis(b)
+    b.agent.stop()
+    group.heal()
+    for job, step in enumerate(["attempt.Attempt._adopt_position", "recovery.fetch", "recovery.fetch"]):
+        die = f"sync.{step} = lambda *_: os._exit(1)"
+        start_with(b.agent, f"import os, rreplay.agent.sync.recovery, rreplay.agent.sync as sync; {die}")
+        assert b.agent.wait_exit() == 1
+        assert b.client().pipeline().lpop("jobs").lpop("jobs").execute() == [
+            b"%d" % (2 * job + n) for n in (0, 1)
+        ]
+        stamped(a, f"RPUSH jobs {2 * job + 2} {2 * job + 3}")
+    b.agent.start()
+    assert group.wait_equal()[0, b"jobs"].value == [b"6", b"7"]
+
+
 def test_a_crash_before_the_seal_that_tells_of_a_flush_still_ends_in_a_refill(new_pair):
     a, b = group = new_pair()
     stamped(a, "SET kept 1")

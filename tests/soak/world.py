@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import redis
@@ -13,9 +14,10 @@ import redis
 from rreplay.agent.service.budget import directory_size
 from rreplay.backlog import BacklogReader
 from rreplay.backlog.conflicts import ConflictLog
-from rreplay.core.frames import unpack_part
+from rreplay.core.frames import runs_of
 from rreplay.core.seals import KEY_PREFIX, decode_seal, encode_seal
 from rreplay.core.sites.retirement import began_ms
+from rreplay.errors import UserError
 from rreplay.lab import Cluster, Sentinel, wait_until
 from rreplay.lab.contents import connect, pipelined
 from tests.soak.clients import Client, note_successor
@@ -84,12 +86,12 @@ class World:
         self.snapped.clear()
         for reader in (BacklogReader(d / "rings") for d in self._data_dirs() if (d / "rings").exists()):
             for origin in reader.origins():
-                for seq, _, frame in reader.scan(origin, self._frames_read[origin] + 1):
+                for seq, _, frame in _unless_retired(reader.scan(origin, self._frames_read[origin] + 1)):
                     if frame is None:
                         break  # damaged, so another agent's copy goes on from here
                     read[frame.replication_id].append((frame.start_offset, frame.end_offset))
                     self._frames_read[origin] = seq
-                    runs = (run for part in frame.parts for _, run in unpack_part(part))
+                    runs = (run for _, run in runs_of(frame))
                     for key in (command[1] for run in runs for command in run if command[0] == b"@snap"):
                         self.snapped[frame.replication_id, key] = frame.end_offset
         return {stream: sorted(ranges) for stream, ranges in read.items()}
@@ -115,6 +117,11 @@ class World:
             "old_origins": max(map(_old_origins, seals)),
             "seal_bytes": max(len(encode_seal(seal)) for seal in seals),
         }
+
+
+def _unless_retired(entries):
+    with suppress(UserError):
+        yield from entries
 
 
 def seals_of(master):

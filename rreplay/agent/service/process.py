@@ -30,7 +30,7 @@ from rreplay.core.merging.selection import Opener
 from rreplay.link import Mesh
 
 _TICK_S = 1.0
-_COLLECT_S = 10.0
+_COLLECT_S = 3.0
 
 
 class Process:

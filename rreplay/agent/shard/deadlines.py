@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from rreplay.backlog import Backlog
 from rreplay.core.effects import EFFECTS, SWEEPS, Kind, deadline_of
-from rreplay.core.frames import Command, Frame, Origin, Position, unpack_part
+from rreplay.core.frames import Command, Frame, Origin, Position, runs_of
 from rreplay.core.seals import Verdict
 from rreplay.core.tailing.stretches import Stretch
 from rreplay.core.writes import Key
@@ -73,7 +73,7 @@ def _not_due(
         if frame.seq <= stretch.seal.floor.get(frame.origin, 0) and keys <= known | due:
             break  # below the floor, no mend is still to come
         work += frame.count + 10
-        runs = [run for part in frame.parts for run in unpack_part(part)]
+        runs = list(runs_of(frame))
         if any(command[0] in SWEEPS for _, commands in runs for command in commands):
             break
         for db, commands in reversed(runs):

@@ -21,6 +21,7 @@ from rreplay.agent.sync.donors import (
     await_frames,
     covered_by,
     gaps,
+    has_reached,
     merges_lists,
     open_sources,
     own_heads,
@@ -36,7 +37,7 @@ from rreplay.backlog.tables import KeyTable
 from rreplay.core.effects import NO_KEY
 from rreplay.core.frames import Position, is_sibling, shard_of, site_of
 from rreplay.core.merging.batch import Batch
-from rreplay.core.sites.holdings import nearest
+from rreplay.core.sites.holdings import furthest, nearest
 from rreplay.core.writes import Key
 from rreplay.link.calls import CallError
 from rreplay.repair import standing
@@ -82,7 +83,8 @@ class Attempt:
         await term.submit()
         self._start = dict(term.merger.applied)
         progress.step, progress.donors = "waiting for images", sorted({r.site for r, _ in plan.donors})
-        sources = await open_sources(self._context, term, plan, self._start, self._now_ms, self.stack)
+        wanted = furthest([self._start, self._context.backlog.renamed(self._refill.copied_to)])
+        sources = await open_sources(self._context, term, plan, wanted, self._now_ms, self.stack)
         copies = [Copy(self._context, term, source, self._table, progress, self._large) for source in sources]
         progress.total_bytes = sum(copy.source.header.size for copy in copies)
         progress.step, progress.started = "comparing", time.monotonic()
@@ -166,18 +168,24 @@ class Attempt:
 
     async def _note_copying(self, copies: list[Copy]) -> Position | None:
         """Returns how far the lists go that earlier attempts copied, if that is known."""
-        refill, origin = self._refill, self._term.tail.origin
-        before = self._start if refill.jumped else refill.copied_from
-        before = before and self._context.backlog.renamed(before)
-        if before is None:
-            refill.copied_from = nearest([copy.source.header.position for copy in copies])
-            if refill.began_empty.get(origin, 0) is None:
-                refill.began_empty[origin] = self._term.merger.applied.get(origin, 0)
-            self._refill.update(self._term.tail.facts)
-        if before is None or not refill.accounted:
+        refill, origin, renamed = self._refill, self._term.tail.origin, self._context.backlog.renamed
+        sources = [copy.source for copy in copies]
+        positions, reached = [source.header.position for source in sources], covered_by(sources)
+        if refill.copied_from is not None:
+            positions.append(renamed(refill.copied_from))
+            # A list could have pushes that an image lacks, and would get them again from the frames.
+            ahead = furthest([renamed(refill.copied_to), self._start])
+            ahead.pop(origin, None)
+            refill.accounted &= all(has_reached(source, ahead) for source in sources)
+        elif refill.began_empty.get(origin, 0) is None:
+            refill.began_empty[origin] = self._term.merger.applied.get(origin, 0)
+        refill.copied_from = nearest(positions)
+        refill.copied_to = furthest([renamed(refill.copied_to), reached])
+        refill.update(self._term.tail.facts)
+        if not (refill.accounted and merges_lists(self._term)):
             return None
-        await self._await_frames(covered_by([copy.source for copy in copies]))
-        return before
+        await await_frames(self._context.backlog, refill.copied_from, reached)
+        return refill.copied_from
 
     async def _copy_all(self, copies: list[Copy], intact: bool) -> None:
         lists_from = await self._note_copying(copies)
@@ -214,6 +222,7 @@ class Attempt:
         if merges_lists(self._term) and heard and self._refill.since <= position.get(origin, 0):
             taken = self._refill.taken(self._context.backlog)
             copy.lists = ListMerge(self._term, source, self._refill, taken, lists_from)
+            copy.lists.begin()
         else:
             self._refill.accounted = False
             self._refill.update(self._term.tail.facts)
@@ -280,8 +289,6 @@ class Attempt:
         def hear() -> None:
             for copy in copies:
                 copy.hear_own_writes()
-            self._refill.jumped = True
-            self._refill.update(self._term.tail.facts)
 
         await self._jump(final, hear)
         for copy in copies:

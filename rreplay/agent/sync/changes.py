@@ -12,10 +12,10 @@ from rreplay.agent.sync.list_merge import runs_between
 from rreplay.backlog.index import EXPIRED, OVERWROTE, RENEWED, REPLACED
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.effects import NO_KEY, SWEEPS
-from rreplay.core.frames import Command, Frame, Position, unpack_part
+from rreplay.core.frames import Command, Frame, Position, runs_of, unpack_part
 from rreplay.core.writes import Key
 from rreplay.repair.losers import read_deadlines, read_values
-from rreplay.repair.own_lists import pushes_in, unread_push
+from rreplay.repair.own_lists import regular_pushes, unread_push
 from rreplay.repair.pace import Pace
 
 _LOOKED_BACK_COMMANDS = 2_000_000  # for each origin
@@ -120,7 +120,7 @@ class Changes:
     async def name_pushes(self, start: Position) -> None:
         """In a snapshot alone, a consumer elsewhere could not tell new jobs from those that it has taken."""
         copy, term, own = self._copy, self._term, self._term.tail.origin
-        busy = pushes_in(runs_between(term, start, copy.source.header.reach)) or {}
+        busy = regular_pushes(runs_between(term, start, copy.source.header.reach))
         keys = [key for key in busy if copy.to_ship.find(key[0], [key[1]]) and not copy.large.is_huge(*key)]
         if not (keys := keys[:_MOST_BUSY_LISTS]):
             return
@@ -132,7 +132,7 @@ class Changes:
             for seq in range(last, max(0, last - _LOOKED_BACK_FRAMES), -1):
                 if (frame := term.merger.window.frame(origin, seq)) is None:
                     break
-                for found, pushes in (pushes_in(term.merger.window.select(frame).runs, only) or {}).items():
+                for found, pushes in regular_pushes(term.merger.window.select(frame).runs, only).items():
                     (since if origin == own else before).setdefault(found, []).extend(pushes)
                 await self._pace.rest()
         for db, name, payload, _ in values:
@@ -169,7 +169,7 @@ def _sweeps(frame: Frame) -> bool:
 
 def _outcomes(frame: Frame, digests: KeyTable) -> list[Row]:
     latest: dict[tuple[int, bytes], int] = {}
-    for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+    for db, commands in runs_of(frame):
         here = digests.find(db, [command[1] for command in commands if command[1] != NO_KEY])
         for command in (c for c in commands if c[1] in here and c[0] not in _IDLE):
             name, digest, outcome = command[0].lower(), here[command[1]][0], _UNKNOWN

@@ -10,7 +10,7 @@ from rreplay.agent.shard.term import Term
 from rreplay.agent.sync.images import POLL_S
 from rreplay.agent.sync.source import Source
 from rreplay.backlog import Backlog
-from rreplay.core.frames import Position, is_sibling, shard_of, site_of
+from rreplay.core.frames import Position, covers, is_sibling, shard_of, site_of
 from rreplay.core.sites.holdings import furthest
 from rreplay.link import Mesh
 from rreplay.link.calls import CallError
@@ -86,6 +86,11 @@ def covered_by(sources: list[Source], reach: bool = False) -> Position:
             if not (is_sibling(origin, source.report.origin) and shard_of(origin) in shards):
                 found[origin] = max(seq, found.get(origin, 0))
     return found
+
+
+def has_reached(source: Source, position: Position) -> bool:
+    others = {origin: seq for origin, seq in position.items() if not is_sibling(origin, source.report.origin)}
+    return covers(source.header.position, others)
 
 
 async def await_frames(backlog: Backlog, after: Position, until: Position) -> None:

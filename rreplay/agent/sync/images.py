@@ -17,7 +17,7 @@ from rreplay.agent.shard.term import Term
 from rreplay.backlog.index import KeyIndex
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.effects import EFFECTS, NO_KEY, Kind
-from rreplay.core.frames import Position, SlotRanges, covers, unpack_part
+from rreplay.core.frames import Position, SlotRanges, covers, runs_of
 from rreplay.core.sites.reports import Report
 from rreplay.core.slots import shared_slots, without
 from rreplay.core.writes import Key
@@ -255,7 +255,7 @@ class Images:
             if frame.end_offset <= offset:
                 position[origin] = seq
                 continue
-            for db, commands in (run for part in frame.parts for run in unpack_part(part)):
+            for db, commands in runs_of(frame):
                 for name, key, *_ in commands:
                     if key != NO_KEY and EFFECTS[name].kind not in _REPEATABLE:
                         partly[db, key] = partly.get((db, key), True) and name.lower() in _QUEUEING

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 from rreplay import rdb
 from rreplay.agent.shard.term import Term
@@ -14,17 +15,23 @@ from rreplay.core.keys.lists import MARGIN
 from rreplay.core.merging.batch import Batch
 from rreplay.core.writes import Key
 from rreplay.repair.losers import read_values
-from rreplay.repair.own_lists import OwnLists, Taken, left_by, pushes_in
+from rreplay.repair.own_lists import (
+    OwnList,
+    OwnLists,
+    Pushes,
+    Taken,
+    elements_of,
+    left_by,
+    pushes_in,
+    regular_pushes,
+)
 
 _CENSUS_DEPTH = 16 * MARGIN
 _CENSUSES_PER_BATCH = 20
 _MOST_LATE_LISTS = 200
-_READS = 5  # of a list that clients keep changing
 
 Entry = tuple[bytes, bytes, int | None]
 """A key, the donor's body or nothing, and its deadline."""
-
-_Counts = tuple[Counter[bytes], int] | None
 
 
 def runs_between(term: Term, after: Position, until: Position) -> Iterable[Run | None]:
@@ -43,8 +50,10 @@ class ListMerge:
         """`copied_from` is how far the lists go that earlier attempts copied."""
         self._term, self._source, self._refill, self._seq = term, source, refill, refill.since
         self._copied_from = copied_from
+        self._late: Pushes | None = None  # between there and this image
+        self._late_of: set[Key] | None = None  # where those were too many, the lists that were looked at
         self._own = OwnLists(source.header.position.get(term.tail.origin, 0), taken)
-        self._disputed = {key for key in source.header.disputed if source.scope.select(key[0], [key[1:]])}
+        self._disputed = set(self._in_scope(source.header.disputed))
         self._arrived: set[Key] = set()  # of the disputed
         self._own.spoiled.update(source.header.unsettled)
 
@@ -63,8 +72,11 @@ class ListMerge:
         lists = self._own.lists
         if spoiled := [(db, key) for key in (keys if lists else ()) if (db, key) in lists]:
             self._own.spoiled.update(spoiled)
-            self._refill.accounted = False
-            self._refill.update(self._term.tail.facts)
+            self._give_up_accounts()
+
+    def _give_up_accounts(self) -> None:
+        self._refill.accounted = False
+        self._refill.update(self._term.tail.facts)
 
     async def put_back(self, db: int, keys: Collection[bytes], frames: list[Frame]) -> set[bytes]:
         """A copy ran over what these frames wrote to these keys. Returns the lists that have it again."""
@@ -80,14 +92,33 @@ class ListMerge:
     def catch_up(self, after: Position, until: Position, batch: Batch) -> set[Key]:
         """For frames that the image lacks. Returns the lists that need only the pushes put in the batch."""
         self._hear()
-        pushes = pushes_in(runs_between(self._term, after, until)) or {}
-        keys = [key for key in pushes if self._source.scope.select(key[0], [key[1:]])]
-        keys = sorted(set(keys) - self._own.spoiled, key=lambda key: key not in self._own.lists)
-        for key in (keys := keys[:_MOST_LATE_LISTS]):
-            batch.frames.extend_run(key[0], pushes[key])
+        pushes = regular_pushes(runs_between(self._term, after, until))
+        keys = sorted(
+            set(self._in_scope(pushes)) - self._own.spoiled, key=lambda key: key not in self._own.lists
+        )
+        for db, key in (keys := keys[:_MOST_LATE_LISTS]):
+            batch.frames.extend_run(db, pushes[db, key])
+            _note_filled(batch, db, key, elements_of(pushes[db, key]))
         self._disputed.update(keys)
         self._arrived.update(keys)
         return set(keys)
+
+    def _in_scope(self, keys: Iterable[Key]) -> list[Key]:
+        return [key for key in keys if self._source.scope.select(key[0], [key[1:]])]
+
+    def begin(self) -> None:
+        """A list that is in use elsewhere is merged too, so that a later attempt knows what it has had."""
+        self._hear()
+        if self._copied_from is None or self._own.given_up:
+            return
+        runs = partial(runs_between, self._term, self._copied_from, self._source.header.position)
+        self._late = pushes_in(runs())
+        self._late_of = None if self._late else set(self._own.lists)
+        self._late = self._late or pushes_in(runs(), self._late_of)
+        for key in self._in_scope(self._late.by_list.keys() - self._late.irregular) if self._late else ():
+            own, pushes = self._own.lists.setdefault(key, OwnList()), self._late.by_list[key]
+            if pushes and not own.pushed:
+                own.newest_first = pushes[-1][0].lower() == b"lpush"
 
     async def merge(
         self,
@@ -99,55 +130,40 @@ class ListMerge:
     ) -> set[bytes]:
         """Returns the keys that are done. The caller replaces the others."""
         self._hear()
-        if not (self._own.lists or self._disputed):
+        if not (self._own.lists or self._disputed or self._own.spoiled):
             return set()
         lists = [entry for entry in entries if not entry[1] or rdb.body_type(entry[1], version) == "list"]
-        self._arrived.update(self._disputed.intersection((db, key) for key, body, _ in lists if body))
+        copied = {(db, key) for key, body, _ in lists if body}
+        self._arrived.update(self._disputed & copied)
+        if not copied.isdisjoint(self._own.spoiled):
+            self._give_up_accounts()  # the donor's copy may lack elements
         lists = [entry for entry in lists if self._own.get(db, entry[0]) and not is_huge(db, entry[0])]
         if not (keys := [key for key, _, _ in lists]):
             return set()
-        newer = None
-        if self._copied_from is not None:
-            runs = runs_between(self._term, self._copied_from, self._source.header.position)
-            newer = pushes_in(runs, {(db, key) for key in keys})
-        here = await self._read(db, keys, _READS if newer is not None else 1)
+        before = {key: self._own.lists[db, key].so_far() for key in keys}
+        here = {key: value for _, key, value, _ in await read_values(self._term.master.node, db, keys)}
+        await self._term.submit()  # the frames now have every write that those values show
+        self._hear()
         barred, batch, merged = _barred(mine, db, keys), Batch(), set()
         for key, body, deadline_ms in lists:
-            own, (payload, pops) = self._own.get(db, key), here[key]
+            own, payload = self._own.get(db, key), here.get(key)
             if not own or key in barred or (payload and rdb.payload_type(payload) != "list"):
                 continue
             elements = rdb.list_elements(payload) if payload else []
             theirs = rdb.list_elements(rdb.payload_of(body, version)) if body else []
-            commands = None
-            if newer is not None and pops:
-                unseen = Counter(element for push in newer.get((db, key), ()) for element in push[2:])
-                commands = own.rejoining(key, theirs, elements, *pops, unseen)
+            commands, new = None, Counter[bytes]()
+            if self._late and (self._late_of is None or (db, key) in self._late_of):
+                new = elements_of(self._late.by_list.get((db, key), ())) - own.filled
+                regular = (db, key) not in self._late.irregular
+                commands = own.rejoining(key, theirs, elements, before[key], new, regular)
             if commands is None and own.explains(elements):
                 commands = own.joining(key, theirs, deadline_ms)
             if commands is not None:
                 batch.frames.add(db, *commands)
+                _note_filled(batch, db, key, new)
                 merged.add(key)
         await self._term.submit(lambda: batch)
         return merged
-
-    async def _read(self, db: int, keys: list[bytes], tries: int) -> dict[bytes, tuple[bytes, _Counts]]:
-        """Each key's value, with the pushes and the number of pops that led to it, where that is certain."""
-
-        def counts(key: bytes) -> _Counts:
-            own = self._own.get(db, key)
-            return (own.pushed.copy(), own.popped) if own and tries > 1 else None
-
-        found: dict[bytes, tuple[bytes, _Counts]] = {}
-        for _ in range(tries):
-            before = {key: counts(key) for key in keys}
-            values = {key: value for _, key, value, _ in await read_values(self._term.master.node, db, keys)}
-            await self._term.submit()
-            self._hear()
-            changed = {key for key in keys if counts(key) != before[key]}
-            found |= {key: (values.get(key, b""), None if key in changed else before[key]) for key in keys}
-            if not (keys := list(changed)):
-                break
-        return found
 
     async def finish(self, mine: KeyTable, wrong: list[KeyTable]) -> tuple[set[Key], set[Key]]:
         """The lists that a census now settles, and the disputed ones that must be fetched instead."""
@@ -165,6 +181,11 @@ class ListMerge:
         for at in range(0, len(notes), _CENSUSES_PER_BATCH):
             await self._term.note(notes[at : at + _CENSUSES_PER_BATCH], flushes)
         return keys, self._disputed - keys
+
+
+def _note_filled(batch: Batch, db: int, key: bytes, elements: Counter[bytes]) -> None:
+    if elements:
+        batch.notes.add(db, [b"@filled", key, *elements.elements()])
 
 
 def _barred(mine: KeyTable, db: int, keys: list[bytes]) -> set[bytes]:

@@ -19,7 +19,7 @@ class Refill(msgspec.Struct):
     since: int  # Redis has lost none of that origin's writes after this frame
     accounted: bool  # its lists have had nothing but those writes and the donors' elements
     copied_from: Position | None = None  # every list that has been copied has the pushes up to here
-    jumped: bool = False  # and every list has all that the shard has applied
+    copied_to: Position = {}  # and none has any beyond this, or beyond what the shard has applied
     began_empty: dict[Origin, int | None] = {}  # with the last frame before any key was copied
 
     def store(self, facts: dict[str, str]) -> None:

@@ -17,7 +17,9 @@ from rreplay.rdb.older import older_stream
 
 _MOST_ARGUMENTS = 7000  # as in the apply script
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
-_NOT_RUN = frozenset({b"@want", b"@kept", b"@failed", b"@astray", b"@census", b"@fetch", b"@pull"})
+_NOT_RUN = frozenset(
+    {b"@want", b"@kept", b"@failed", b"@astray", b"@census", b"@fetch", b"@pull", b"@filled"}
+)
 _NOT_WRITES = _NOT_RUN | {b"@check", b"@drift"}
 
 

@@ -23,7 +23,7 @@ def is_partial(facts: Mapping[str, str]) -> bool:
 def suits_merge(name: bytes) -> bool:
     """Whether a list that lacks its older elements can take this command, and get those later."""
     effect = EFFECTS[name]
-    adds_nothing = effect.kind is Kind.SIGNAL or name.lower() in DEADLINES
+    adds_nothing = effect.kind in (Kind.SIGNAL, Kind.CENSUS) or name.lower() in DEADLINES
     return adds_nothing or (effect.family == "list" and name != b"@insert")
 
 
