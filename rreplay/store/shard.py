@@ -58,6 +58,19 @@ class Shard:
         if self.dialect.version < (7, 0):
             version = ".".join(map(str, self.dialect.version))
             raise UserError(f"Redis at {connection.node} is version {version}; upgrade it to 7.0 or newer")
+        self._set_clock(info, self.renewed_at)
+
+    def _set_clock(self, info: dict[str, str], asked_at: float) -> None:
+        self._clock_ahead_s = int(info["server_time_usec"]) / 1e6 - asked_at
+
+    def now_ms(self) -> int:
+        """On Redis's clock, which deadlines go by, without asking it. This host's may differ, or jump."""
+        return int((time.monotonic() + self._clock_ahead_s) * 1000)
+
+    async def info(self, *sections: str) -> dict[str, str]:
+        asked_at, info = time.monotonic(), await self.connection.info("server", *sections)
+        self._set_clock(info, asked_at)
+        return info
 
     async def read(self) -> Stored | None:
         fields, (seconds, microseconds) = [

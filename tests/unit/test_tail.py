@@ -8,8 +8,9 @@ import pytest
 from rreplay.agent.shard.tail import Tail
 from rreplay.core.frames import ALL_SLOTS
 from rreplay.core.merging.batch import Batch
-from rreplay.core.seals import Verdict
+from rreplay.core.seals import VERSION, Checkpoint, Seal, Verdict
 from rreplay.store.connection import RedisError
+from rreplay.store.shard import Shard
 
 
 def test_an_expiry_stays_one_when_the_master_is_lost_during_its_review():
@@ -84,3 +85,11 @@ def test_nothing_that_would_hide_a_flush_from_a_restart_is_stored_while_seals_ar
     asyncio.run(tail.seal_often(ALL_SLOTS, {}, {}))
     assert shard.run.await_count == 2
     capture.release.assert_not_called()
+
+
+def test_the_end_of_a_replaced_stream_is_judged_by_the_time_at_redis():
+    last = Seal(VERSION, b"", "a/0/1", 0, (), {}, {}, {}, Checkpoint("", 0, 0, "a/0/1", 0, 0), {}, "", {})
+    capture = Mock(stretches=deque(), last_seal=last, chunker=Mock(in_transaction=False))
+    shard = Shard(Mock(), b"", {"redis_version": "7.0.0", "server_time_usec": "5000000"})
+    asyncio.run(Tail(Mock(), shard, Mock(), capture, Mock(), Mock(), None).seal_alone())
+    assert 5000 <= capture.seal_alone.call_args.args[1] < 65_000

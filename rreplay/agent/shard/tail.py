@@ -228,7 +228,7 @@ class Tail:
         if (last := capture.last_seal) and capture.has_unsealed_writes and not capture.chunker.in_transaction:
             nonce, now = secrets.token_bytes(seals.NONCE_BYTES), self._context.clock.now(wall_us())
             seal = replace(last, nonce=nonce, timestamp=now, seen=last.applied, advanced={}, verdicts={})
-            capture.seal_alone(seal, wall_us() // 1000)
+            capture.seal_alone(seal, self.shard.now_ms())
         await self.judge_stretches()
         for stretch in capture.stretches:
             stretch.recorded = stretch.verdicts is not None  # no other agent can read this stream again

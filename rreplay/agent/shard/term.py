@@ -327,7 +327,7 @@ class Term:
 
     async def _tick(self) -> None:
         tail, shard = self.tail, self.tail.shard
-        info = await shard.connection.info("replication", "stats", "memory")
+        info = await shard.info("replication", "stats", "memory")
         self.merger.ledger.server.eviction = eviction_policy(info)
         await tail.judge.tick(info)
         self._context.counts.update(self.merger.contests.counts)

@@ -115,8 +115,9 @@ class ListMerge:
         self._late = pushes_in(runs())
         self._late_of = None if self._late else set(self._own.lists)
         self._late = self._late or pushes_in(runs(), self._late_of)
-        for key in self._in_scope(self._late.by_list.keys() - self._late.irregular) if self._late else ():
-            own, pushes = self._own.lists.setdefault(key, OwnList()), self._late.by_list[key]
+        by_list, irregular = self._late or Pushes({}, set())
+        for key in self._in_scope(by_list.keys() - irregular):
+            own, pushes = self._own.lists.setdefault(key, OwnList()), by_list[key]
             if pushes and not own.pushed:
                 own.newest_first = pushes[-1][0].lower() == b"lpush"
 
