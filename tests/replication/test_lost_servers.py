@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from sync_kit import stamped, wait_syncs
 from test_combined_faults import shipped
 from test_failover import cut_off
@@ -10,6 +11,7 @@ from topology_kit import wait_stable
 
 from rreplay.core.seals import decode_seal
 from rreplay.lab import wait_until
+from rreplay.lab.host import LOOPBACK
 from rreplay.store.own_keys import MAIN_KEY
 
 
@@ -137,7 +139,8 @@ def test_ended_origins_leave_the_seals_and_an_old_data_dir_runs_none_of_their_fr
     assert "full sync" not in a.agent.log()
 
 
-def test_a_host_that_was_lost_with_its_master_brings_back_only_what_the_standby_did_not_ship(lab):
+@pytest.mark.parametrize("stays_up", [False, True])
+def test_a_host_that_was_lost_with_its_master_brings_back_only_what_the_standby_did_not_ship(lab, stays_up):
     servers = lab.sentinel()
     a, b = group = lab.sites("a", "b", redis={"a": servers})
     standby, master, [replica] = a.add_agent(), servers.master(), servers.replicas()
@@ -153,12 +156,15 @@ def test_a_host_that_was_lost_with_its_master_brings_back_only_what_the_standby_
     master.admin.incrby("count", 10)
     a.agent.thaw()
     wait_until(lambda: shipped(a, b"count"))
-    a.agent.kill()
+    if stays_up:
+        master.kill()
+        wait_until(lambda: f"waiting for Redis at {LOOPBACK}:{master.port}" in a.agent.log())
+    (a.agent.freeze if stays_up else a.agent.kill)()
     servers.kill_master()
     group.heal()
     standby.start()
     wait_until(lambda: b.client().get("count") == b"1")
-    a.agent.start()
+    (a.agent.thaw if stays_up else a.agent.start)()
     wait_until(lambda: b.client().get("count") != b"1")
     assert group.wait_equal()[0, b"count"].value == b"11"
 

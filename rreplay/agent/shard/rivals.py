@@ -3,8 +3,8 @@
 The lease is stored with the data, so after a failover the old master and the new one each have a copy, and
 the writes just before the promotion are in both streams. So an agent that starts at one master first waits
 until the site's other agents have left any other. One that was frozen could not be asked, and on waking it
-ships nothing until it has looked up the master again. One that was down offers none of its last frames until
-it has read the shard's seal, which says whether another agent has shipped their writes meanwhile.
+ships nothing until it has looked up the master again. One that was down, or has lost its master, offers none
+of its last frames until the master has a seal that says whether another agent has shipped their writes.
 """
 
 import asyncio
@@ -34,20 +34,25 @@ class Rivals:
         self._context, self._survey = context, survey
         self._claims: dict[str, str] = {}  # by shard, the replication id of the master that is being tailed
         self._ticked_at, self._woke_at = time.monotonic(), 0.0
-        self._withheld = self._last_frames()
-        context.mesh.withhold(furthest(self._withheld.values()))
+        self._withheld: dict[str, Position] = {}  # by shard, the first such frame of each epoch
+        self._withheld_at: dict[str, float] = {}
+        for directory in context.config.data_dir.glob("shards/*/"):
+            self.withhold(directory.name, SavedSeal(directory).load())
         context.mesh.serve(_CALL, self._serve)
 
-    def _last_frames(self) -> dict[str, Position]:
-        """By shard that this agent held, the first frame of each epoch that perhaps no other agent has."""
-        context, found = self._context, {}
+    def withhold(self, shard: str, seal: Seal | None) -> None:
+        """The frames after a seal of this agent's, since the next master may have their writes unsealed."""
+        context = self._context
         site, nodes = context.config.site, context.mesh.topology.nodes.values()
-        if any(node.site == site and node.agent != context.agent_id for node in nodes):
-            for directory in context.config.data_dir.glob("shards/*/"):
-                if (seal := SavedSeal(directory).load()) and seal.holder == context.agent_id:
-                    own = [o for o in context.backlog.origins() if shard_of(o) == shard_of(seal.origin)]
-                    found[directory.name] = {o: seal.applied.get(o, 0) + 1 for o in own}
-        return found
+        has_rival = any(node.site == site and node.agent != context.agent_id for node in nodes)
+        if has_rival and seal and seal.holder == context.agent_id and shard not in self._withheld:
+            own = {
+                seal.origin,
+                *(o for o in context.backlog.origins() if shard_of(o) == shard_of(seal.origin)),
+            }
+            self._withheld[shard] = {origin: seal.applied.get(origin, 0) + 1 for origin in own}
+            self._withheld_at[shard] = time.monotonic()
+            context.mesh.withhold(furthest(self._withheld.values()))
 
     def release(self, shard: str, seal: Seal | None) -> None:
         """The seal is the one that the shard's master has now."""
@@ -60,13 +65,12 @@ class Rivals:
                     frame = backlog.get(origin, seq)
                     if frame and (rest := overlap.taken_out_of(frame)) is not frame:
                         backlog.rewrite(rest)
-        del self._withheld[shard]
+        del self._withheld[shard], self._withheld_at[shard]
         self._context.mesh.withhold(furthest(self._withheld.values()))
 
     async def run(self) -> None:
-        began = time.monotonic()
         while True:
-            for shard in list(self._withheld) if time.monotonic() - began > _WITHHELD_S else ():
+            for shard in [s for s, at in self._withheld_at.items() if time.monotonic() - at > _WITHHELD_S]:
                 self.release(shard, None)
             self._woke_at, self._ticked_at = self.awake_since(), time.monotonic()
             await asyncio.sleep(_TICK_S)

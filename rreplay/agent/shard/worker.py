@@ -127,11 +127,16 @@ class Worker:
                 await self._called.wait()
                 raise _Called
         except* _Called:
-            self.state = "connecting"
+            self._stop_serving()
         except* (OSError, RedisError, LeaseLost, sqlite3.OperationalError) as errors:
-            self.state = "connecting"
+            self._stop_serving()
             self._note(errors)
             await asyncio.sleep(_RETRY_S)
+
+    def _stop_serving(self) -> None:
+        self.state = "connecting"
+        if self._own_former():
+            self._rivals.withhold(self.master.shard, self._saved.load())
 
     def _note(self, error: BaseException) -> None:
         while isinstance(error, BaseExceptionGroup):
@@ -155,7 +160,8 @@ class Worker:
             shard = Shard(connection, MAIN_KEY, info)
             stored = await self._await_lease(shard)
             info = await _master_info(connection)  # a standby may have waited for long
-            self._rivals.release(name, stored and stored.seal)
+            if not self._is_contestable(stored, info):
+                self._rivals.release(name, stored and stored.seal)
             self.state = "starting"
             stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
@@ -187,6 +193,12 @@ class Worker:
                             await shard.release()
                 raise
 
+    def _is_contestable(self, stored: Stored | None, info: dict[str, str]) -> bool:
+        """Until this agent has sealed at a new master, another may go on from its seal from the old one."""
+        if stored is None or stored.seal.holder != self._context.agent_id:
+            return False
+        return stored.seal.checkpoint.replication_id != info["master_replid"]
+
     def _remembered(self, former: Tail | None, info: dict[str, str]) -> Seal | None:
         """The newest seal known, for a master that has none."""
         known = [(former and former.newest_seal) or self._saved.load()]
@@ -206,6 +218,7 @@ class Worker:
             await await_rings(self._context, seal, heads)
 
     def _begun(self, term: Term) -> None:
+        self._rivals.release(term.master.shard, None)
         if self.state != "active":
             log.info("tailing %s as %s", term.master.node, term.tail.origin)
         self.state, self.problem, self.master = "active", None, term.master
