@@ -13,11 +13,12 @@ from_apt() {
     apt-cache policy redis-tools | grep -Eq 'Candidate: ([0-9]+:)?([7-9]|[1-9][0-9])\.' || return 1
     # The redis-server package adds only a service and a link to this program, which goes by its name.
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-tools &&
-        ln -sf /usr/bin/redis-check-rdb "$venv/bin/redis-server"
+        ln -sf /usr/bin/redis-check-rdb "$venv/bin/redis-server" &&
+        ln -sf /usr/bin/redis-cli /usr/bin/redis-benchmark "$venv/bin/"
 }
 
 from_homebrew() {
-    has brew && brew install redis && ln -sf "$(brew --prefix redis)/bin/redis-server" "$venv/bin/"
+    has brew && brew install redis && ln -sf "$(brew --prefix redis)"/bin/redis-* "$venv/bin/"
 }
 
 from_conda_forge() {

@@ -1,9 +1,9 @@
 """The commands that put an image's contents into a shard."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from rreplay import rdb
-from rreplay.core.effects import OWN_PREFIX
+from rreplay.core.effects import NEVER, OWN_PREFIX, deadline_of
 from rreplay.core.frames import Command
 from rreplay.core.merging.batch import Batch
 from rreplay.core.packed import Packed
@@ -36,6 +36,16 @@ def lasting(keys: rdb.Keys, names: Collection[bytes]) -> rdb.Keys:
         for entries in (keys.strings, keys.bodies)
     )
     return rdb.Keys(keys.db, keys.rdb_version, strings, bodies)
+
+
+def prolonging(commands: Iterable[Command]) -> list[Command]:
+    """Keeps each of their keys for at least as long as these commands say."""
+    deadlines = ((command[1], deadline_of(command)) for command in commands)
+    return [
+        [b"persist", key] if at == NEVER else [b"pexpireat", key, b"%d" % at, b"GT"]
+        for key, at in deadlines
+        if at is not None
+    ]
 
 
 def key_batch(keys: rdb.Keys, dialect: rdb.Dialect, is_cluster: bool) -> Batch:

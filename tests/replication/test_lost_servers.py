@@ -117,7 +117,9 @@ def test_ended_origins_leave_the_seals_and_an_old_data_dir_runs_none_of_their_fr
         stamped(b, "INCR count")
         group.barrier()
         if losses == 1:
-            shutil.copytree(a.agent.data_dir / "rings", tmp_path / "rings")
+            shutil.copytree(
+                a.agent.data_dir / "rings", tmp_path / "rings", ignore=shutil.ignore_patterns("*.new")
+            )
         lose_redis(b)
         wait_syncs(b, "refill", losses)
     stamped(b, "INCR count")

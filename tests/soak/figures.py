@@ -7,6 +7,7 @@ _SHOWN_OF_A_KIND = 4
 _USAGE = {
     "memory_mb": "Memory, MB",
     "peak_memory_mb": "Peak memory, MB",
+    "objects": "Python objects, in the agent that is never killed",
     "handles": "File handles",
     "rings_kb": "Rings, KB",
     "other_files_kb": "Other files, KB",

@@ -38,7 +38,7 @@ class World:
         for site in self.group:
             site.add_agent(start=False)
         for agent in self.group.agents:
-            (clock := agent.directory / "clock").write_bytes(bytes(8))
+            (clock := agent.directory / "clock").write_bytes(bytes(16))
             path = os.pathsep.join([str(Path(__file__).with_name("shim")), str(Path(__file__).parents[2])])
             agent.env = {"PYTHONPATH": path, "SOAK_CLOCK": str(clock), "SOAK_WITHOUT": without or ""}
         self.survivor = random.Random(seed).choice(self.group.agents)
@@ -110,6 +110,8 @@ class World:
         return {
             "memory_mb": max(agent.total_memory() for agent in agents) >> 20,
             "peak_memory_mb": max(agent.peak_memory() for agent in agents) >> 20,
+            "objects": int.from_bytes(Path(self.survivor.env["SOAK_CLOCK"]).read_bytes()[8:], sys.byteorder),
+            "survivor_mb": self.survivor.total_memory() >> 20,
             "handles": max(len(os.listdir(f"/proc/{agent.pid}/fd")) for agent in agents),
             "rings_kb": max(directory_size(agent.data_dir / "rings") for agent in agents) >> 10,
             "other_files_kb": max(directory_size(agent.data_dir, ".ring") for agent in agents) >> 10,

@@ -12,7 +12,7 @@ from rreplay.core.frames import ALL_SLOTS, Frame, pack_part
 from rreplay.core.sites.reports import Report
 from rreplay.core.sites.routing import KeyRules
 from rreplay.rdb.cursor import crc64
-from rreplay.repair import standing
+from rreplay.repair import install, standing
 from rreplay.repair.image import Image, fingerprint
 from rreplay.repair.parcels import Parcels, unpack_contents
 from rreplay.repair.scope import Scope
@@ -152,3 +152,12 @@ def test_a_refill_keeps_the_only_copy_of_what_a_client_derived_or_renewed(mine, 
 )
 def test_across_a_gap_an_expiry_alone_ends_no_key_that_lives_here(theirs, expected):
     assert decide(Terms(False, False, crosses_gap=True), True, False, None, theirs) is expected
+
+
+def test_a_copy_that_lacks_some_writes_outlasts_each_deadline_in_them():
+    writes = ["@expire a 900", "SET b 1 PXAT 800", "persist c", "INCR d"]
+    assert install.prolonging(write.encode().split() for write in writes) == [
+        [b"pexpireat", b"a", b"900", b"GT"],
+        [b"pexpireat", b"b", b"800", b"GT"],
+        [b"persist", b"c"],
+    ]

@@ -28,7 +28,7 @@ from rreplay.agent.sync.donors import (
     sends_to,
 )
 from rreplay.agent.sync.images import Images
-from rreplay.agent.sync.list_merge import ListMerge
+from rreplay.agent.sync.list_merge import ListMerge, runs_between
 from rreplay.agent.sync.refill import Refill
 from rreplay.agent.sync.shipping import Inventory, Shipping
 from rreplay.agent.sync.source import Progress
@@ -280,6 +280,7 @@ class Attempt:
                 if seq > after[o] and not is_sibling(o, copy.source.report.origin)
             }
             await self._await_frames(until)
+            await copy.prolong(runs_between(self._term, after, until))
             lists = copy.lists.catch_up(after, until, pushes) if copy.lists else set()
             for rows in self._index.between(after, until):
                 self._to_fetch.add([row for row in scope.rows(rows) if row[:2] not in lists])

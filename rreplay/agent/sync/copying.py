@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from operator import itemgetter
@@ -17,8 +17,9 @@ from rreplay.backlog.conflicts import VERSION, Record, Side
 from rreplay.backlog.index import EVERY_DATABASE, RENEWED, touches
 from rreplay.backlog.tables import KeyTable, Row
 from rreplay.core.effects import NO_KEY
-from rreplay.core.frames import Command, Frame
+from rreplay.core.frames import Command, Frame, Run, runs_of
 from rreplay.core.merging.batch import Batch
+from rreplay.core.merging.merger import BATCH_COMMANDS
 from rreplay.repair import install
 from rreplay.repair.image import fingerprint, fingerprints
 from rreplay.repair.large import LargeKeys
@@ -91,7 +92,7 @@ class Copy:
                 else:
                     batch.frames.add(0, command := install.function_command(content.code))
                     self.libraries.add(command[1])
-        await self._term.submit(lambda: batch)
+        await self._submit(batch)
 
     def has_strays(self) -> bool:
         """Whether some key here is neither in the image nor explained by this shard's own frames."""
@@ -113,6 +114,25 @@ class Copy:
         self.mine.add(self._own_writes(self.own_seq))
         self.own_seq = max(self.own_seq, self._term.merger.applied.get(self._term.tail.origin, 0))
         return self.own_seq
+
+    async def prolong(self, runs: Iterable[Run | None], only: Container[bytes] | None = None) -> None:
+        """For writes that count as applied, though the copy here lacks them until it is fetched again.
+
+        If it expired meanwhile, the notice would claim to have seen them, and so end the key at every site.
+        """
+        batch, size = Batch(), 0
+        for db, commands in filter(None, runs):
+            rows = [(c[1], c) for c in commands if only is None or c[1] in only]
+            if some := install.prolonging(command for _, command in self.source.scope.select(db, rows)):
+                batch.frames.extend_run(db, some)
+            if (size := size + len(commands)) > BATCH_COMMANDS:
+                await self._submit(batch)
+                batch, size = Batch(), 0
+        if batch:
+            await self._submit(batch)
+
+    async def _submit(self, batch: Batch) -> None:
+        await self._term.submit(lambda: batch)
 
     def _own_frames(self, after_seq: int, last: int | None = None) -> list[Frame]:
         merger, origin = self._term.merger, self._term.tail.origin
@@ -207,7 +227,10 @@ class Copy:
             sent.set()
 
         async def landed() -> None:
-            raced = set(written())
+            if raced := set(written()):
+                await self.prolong(
+                    (run for frame in self._own_frames(since) for run in runs_of(frame)), raced
+                )
             if self.lists and raced:
                 last = ran_after[0] if ran_after else None
                 overrun = set(written(last))
