@@ -1,6 +1,7 @@
 """A Redis Cluster."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -12,6 +13,7 @@ from rreplay.lab.servers import Server, client_options, url_credentials
 from rreplay.lab.waiting import wait_until
 
 SLOTS = 16384
+_FAILOVER_S = 6  # Redis gives up a manual one after five
 _CLUSTER = (
     "--cluster-enabled",
     "yes",
@@ -98,8 +100,16 @@ class Cluster:
     def failover(self, master: Server | None = None, mode: str | None = None) -> Server:
         """Promote a replica of `master` and return it. `mode` is FORCE or TAKEOVER."""
         replica = self.replicas(master or self.masters()[0])[0]
-        replica.admin.execute_command("CLUSTER FAILOVER", *filter(None, [mode]))
-        replica.wait_for(replica.is_master, 30, "to be promoted")
+
+        def promoted() -> bool:
+            """Redis lets a request lapse if the replica has just stood in an election."""
+            if not replica.is_master():
+                with suppress(redis.ResponseError, TimeoutError):
+                    replica.admin.execute_command("CLUSTER FAILOVER", *filter(None, [mode]))
+                    wait_until(replica.is_master, _FAILOVER_S)
+            return replica.is_master()
+
+        replica.wait_for(promoted, 30, "to be promoted")
         wait_until(lambda: replica in self.masters(), what="the promotion to be known")
         return replica
 
