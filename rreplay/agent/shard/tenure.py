@@ -70,6 +70,7 @@ class Tenure:
         self._context, self._seat, self._shard = context, seat, shard
         self._saved, self._resharding, self._leases = saved, resharding, leases
         self._may_ship = may_ship
+        self._awaits_frames = True
         self._wake, self._rested_at = asyncio.Event(), time.monotonic()
 
     async def attach(
@@ -219,7 +220,8 @@ class Tenure:
     async def _await_window(self, holding: Holding, applied: Position) -> bool:
         """Until other agents have replaced the window's missing and damaged frames. False if none did."""
         backlog, mesh, tail = self._context.backlog, self._context.mesh, self._tail
-        patience_s, awaited = _FRAME_PATIENCE_S * (tail.start.history == "unbroken"), set[str]()
+        will_sync = tail.start.history != "unbroken" and RECOVERY in tail.facts
+        patience_s, awaited = 0 if will_sync else _FRAME_PATIENCE_S, set[str]()
         for origin, last in applied.items():
             for seq in range(max(holding.floor.get(origin, 0) + 1, backlog.first(origin)), last + 1):
                 give_up = time.monotonic() + patience_s
@@ -233,6 +235,7 @@ class Tenure:
                         log.warning(
                             "no reachable agent has frame %d of %r; run `rreplay verify`", seq, origin
                         )
+                        self._awaits_frames = will_sync
                         return False
                     tail.check()
                     if tail.needs_seal:
@@ -275,4 +278,6 @@ class Tenure:
         merger.ledger.conflicts = []
         tail.facts.pop(_LOGGED_FACT, None)
         master = Master(self._name, self._seat.node, holding.slots, shard.own_key)
-        return Term(context, master, tail, merger, self._wake)
+        term = Term(context, master, tail, merger, self._wake)
+        term.awaits_frames = self._awaits_frames
+        return term

@@ -11,7 +11,7 @@ from typing import Any
 
 from rreplay.agent.context import Context, wall_us
 from rreplay.agent.shard.diagnosis import JOIN, NEW, RECOVERY, REFILL
-from rreplay.agent.shard.tail import Tail
+from rreplay.agent.shard.tail import Reopen, Tail
 from rreplay.agent.sync import refill
 from rreplay.core.frames import Command, FrameError, Position, site_of
 from rreplay.core.merging.batch import Batch
@@ -56,6 +56,7 @@ class Term:
         self.stability = Stability(context.config.site, master.shard)
         self.restart_floor = merger.restart_floor
         self.frozen = False  # the data here is not what the merger thinks, so it may neither apply nor mend
+        self.awaits_frames = True  # false once no agent could supply one that the window lacked
         self.extras: dict[str, Any] = {}  # further fields of the report
         self.before_batch: list[Callable[[Batch], None]] = []  # may add to a newly planned batch
         self.on_progress: list[Callable[[], None]] = []  # after a batch, or when a position has moved
@@ -208,6 +209,8 @@ class Term:
     async def _cycle(self) -> bool:
         """Run at most one batch. True if there may be more to do at once."""
         merger, before = self.merger, dict(self.merger.applied)
+        if merger.window.has_hole and self.awaits_frames and not self.frozen:
+            raise Reopen  # the next term waits for the frame
         if self.frozen:
             batch = Batch()
         elif self._refused is None:

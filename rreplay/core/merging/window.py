@@ -82,6 +82,7 @@ class Window:
         self.head: Position = dict(floor)
         self._stable: Position = dict(floor)  # above the floor too, histories rely on it
         self.sweeps: list[Sweep] = []
+        self.has_hole = False  # a frame was damaged or had not come, so histories may lack its writes
         self.unreleased: dict[tuple[Origin, int], Frame] = {}  # own frames that are not in the ring yet
         self.reaches: Callable[[Origin, str], bool] = lambda *_: True  # false against a one-way link
         self._frames, self._selector, self._rows = frames, selector, rows
@@ -191,7 +192,7 @@ class Window:
         for origin, head in self.head.items():
             done = max(self._in_rows.get(origin, 0), self.floor.position.get(origin, 0))
             for seq in range(max(done + 1, min(self._frames.first(origin), head + 1)), head + 1):
-                frame = self.frame(origin, seq)
+                frame = self._needed_frame(origin, seq)
                 if frame and before_us is not None and frame.timestamp > before_us:
                     break
                 if at_most is not None and at_most <= 0:
@@ -286,8 +287,13 @@ class Window:
         return self.frame(origin, seq + 1) or self.frame(origin, max(seq + 1, self._frames.first(origin)))
 
     def _selection(self, origin: Origin, seq: int) -> Selection:
-        frame = self.frame(origin, seq)
+        frame = self._needed_frame(origin, seq)
         return self._selector.select(frame) if frame else NOTHING
+
+    def _needed_frame(self, origin: Origin, seq: int) -> Frame | None:
+        frame = self.frame(origin, seq)
+        self.has_hole |= frame is None and seq >= self._frames.first(origin)
+        return frame
 
     def _reads_soon(self, origin: Origin, start: int) -> bool:
         """Whether to put the frames after `start` in memory. Otherwise their rows serve."""
