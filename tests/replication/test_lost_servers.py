@@ -95,6 +95,21 @@ def test_a_renewed_key_outlives_its_only_copy(new_pair):
     assert group.wait_equal()[0, b"session"].deadline
 
 
+def test_a_renewal_that_came_too_late_is_replayed_after_a_restart_though_its_master_is_lost(new_pair):
+    a, b = group = new_pair()
+    a.agent.stop()
+    start_with(a.agent, "import os, rreplay.core.keys.mend as m; m._replay = lambda *_: os._exit(1)")
+    group.barrier()
+    group.cut(a, b)
+    stamped(b, "SET session kept PX 300", "PEXPIRE session 3600000", "SET brief 1 PX 300")
+    wait_until(lambda: not b.client().exists("brief"))
+    group.heal()
+    assert a.agent.wait_exit() == 1
+    lose_redis(b)
+    a.agent.start()
+    wait_until(lambda: all(site.client().get("session") == b"kept" for site in group), 30)
+
+
 def test_a_set_that_arrives_after_its_deadline_needs_no_notice_from_its_lost_master(new_pair):
     a, b = group = new_pair()
     group.cut(a, b)

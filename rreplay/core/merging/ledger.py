@@ -354,9 +354,11 @@ class Ledger:
         history.owes_snapshot = history.owes_snapshot or doubtful
         if write.name == b"@failed":
             name, error = write.command[2:4]
-            if not (history.contender and name != b"@derive" and _ORDER_ERRORS.search(error)):
+            of_order = name != b"@derive" and _ORDER_ERRORS.search(error)
+            if not (history.contender and of_order):
                 history.lacking = True
-                history.failures += 1
+                # A rebuild meets this before the write that failed, so a replay may well succeed.
+                history.failures += not (self._rebuilding and of_order)
                 refused = next((w for w in reversed(history.in_flight) if w.name == name), write)
                 if not _EXPIRED_HERE.search(error):
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
