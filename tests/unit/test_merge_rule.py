@@ -39,6 +39,15 @@ def test_a_reopened_history_gets_back_what_went_with_a_census_above_its_floor():
     assert history.writes == [seen, push, census]
 
 
+def test_a_request_stands_until_a_snapshot_has_seen_it():
+    history = History(0, b"key", Floor(0, {}))
+    history.load([write(10, "a/0/1", 1, {}, b"@want"), write(20, "b/0/1", 1, {}, b"@snap", b"old", b"-1")])
+    assert history.is_unanswered("a")
+    assert not history.is_unanswered("b")
+    history.add(write(30, "b/0/1", 2, {"a/0/1": 1}, b"@snap", b"new", b"-1"))
+    assert not history.is_unanswered("a")
+
+
 def late_increment():
     """Site a counts before it hears of b's deadline, and after b's copy has seen its last."""
     return [

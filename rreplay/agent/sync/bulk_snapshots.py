@@ -68,7 +68,10 @@ async def fetch(term: Term, table: KeyTable) -> None:
 
     def build(db: int, keys: list[bytes]) -> Batch:
         term.merger.ledger.fetch(db, keys)
-        return Batch()
+        batch = Batch()
+        for key in keys:
+            batch.notes.add(db, [b"@want", key])  # at once, since only that tells a restart of them
+        return batch
 
     for db, keys in table.pages():
         while len(term.merger.contests.unsettled) > _MOST_FETCHES and not term.frozen:

@@ -70,7 +70,6 @@ class Copy:
         self.rivals, self.knows_rivals = table(), False  # what the donor got since Redis here was lost
         self.to_ship, self.raced, self.missing = table(), table(), table()
         self.renewed = table()  # to ship unless they have expired here, since the donor moved their deadline
-        self.awaited = set(source.header.unsettled)  # the donor may lack these only until it has mended them
         self.libraries: set[bytes] = set()
         self.large = large
         self.lists: ListMerge | None = None
@@ -253,8 +252,6 @@ class Copy:
             await in_flight.landed()
 
     async def _copy_keys(self, keys: rdb.Keys) -> None:
-        if self.awaited:
-            self.awaited.difference_update((keys.db, row[0]) for row in (*keys.strings, *keys.bodies))
         keys = install.without(keys, await self._merge_lists(keys.db, keys.bodies, keys.rdb_version))
         since, shard = self.hear_own_writes(), self._term.tail.shard
         taken = names = {*map(_key, keys.strings), *map(_key, keys.bodies)}
@@ -287,7 +284,6 @@ class Copy:
         shard, db, key = self._term.tail.shard, piece.db, piece.key
         staging = install.staging_key(key, shard.is_cluster)
         if piece.first:
-            self.awaited.discard((db, key))
             self._digest, self._pieces = rdb.Digest(piece.type_name), []
         if self._digest is None:
             return

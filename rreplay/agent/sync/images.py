@@ -41,7 +41,7 @@ _KEPT_S = 600.0  # for a reader whose link broke
 _MARKS = 64  # batches that may run between the fork and the news of it
 _MOST_DISPUTED = 200
 _QUEUEING = (b"lpush", b"rpush", b"@pop")
-_REPEATABLE = (Kind.OVERWRITE, Kind.ASSIGN, Kind.SIGNAL, Kind.SNAPSHOT)
+_REPEATABLE = (Kind.OVERWRITE, Kind.ASSIGN, Kind.SIGNAL, Kind.SNAPSHOT, Kind.CENSUS)
 
 
 class Memory(msgspec.Struct):
@@ -210,7 +210,8 @@ class Images:
             end = capture.stretches[-1].end_offset if capture.stretches else capture.checkpoint.offset
             if not forks or end <= forks[0]:
                 unsettled = term.merger.contests.unsettled
-                some = islice(unsettled.items(), _MOST_DISPUTED if merges else 0)
+                lists = (entry for entry in unsettled.items() if entry[1].may_be_list)
+                some = islice(lists, _MOST_DISPUTED if merges else 0)
                 astray = {key for key, history in some if is_only_astray(history)}
                 marks.append(_Mark(end, dict(term.merger.applied), list(unsettled), astray))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rreplay.core.effects import COUNTING, NEVER, Cell, Kind, deadline_of, defused, is_doom, narrowed
-from rreplay.core.frames import Command, Origin
+from rreplay.core.frames import Command, Origin, site_of
 from rreplay.core.keys import leftovers
 from rreplay.core.keys.canonical import MARKS, RESETS, WHOLE, by_order, canonical, without_revived
 from rreplay.core.keys.lanes import Lanes, Strays, trusted
@@ -141,6 +141,17 @@ class History:
     @property
     def has_notices(self) -> bool:
         return bool(self._notices)
+
+    @property
+    def may_be_list(self) -> bool:
+        """By its last write, or by none but censuses and signals."""
+        return self._family == "list" or not self._winners.last
+
+    def is_unanswered(self, site: str) -> bool:
+        """Whether that site has asked for the key, and no snapshot has followed."""
+        snapshots = [write for write in self.writes if write.kind is Kind.SNAPSHOT]
+        wants = (w for w in self.writes if w.name == b"@want" and site_of(w.origin) == site)
+        return not all(any(snapshot.covers(want) for snapshot in snapshots) for want in wants)
 
     def ran_own(self, write: Write) -> None:
         renews = write.name in (b"@expire", b"persist") and not is_doom(write.command)

@@ -116,6 +116,7 @@ class Ledger:
         self._derived, self.conflicts, self.homeless = [], unlogged, Counter()
         for history in self.contests.unsettled.values():
             history.unsure, history.expiry.ran_before = True, {}
+            history.lacking = history.lacking or history.is_unanswered(site_of(shard))
 
     def reopen(self, frame: Frame) -> None:
         floor = self.window.floor
