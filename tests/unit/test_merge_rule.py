@@ -48,6 +48,14 @@ def test_a_request_stands_until_a_snapshot_has_seen_it():
     assert not history.is_unanswered("a")
 
 
+def test_a_refilled_queue_is_not_shipped_until_the_consumers_have_answered_its_census():
+    history = History(0, b"key", Floor(0, {}))
+    history.load([write(10, "a/0/1", 1, {}, b"@census", [[b"popped"], 0, []], b"-1", b"")])
+    history.owes_snapshot = True
+    assert next_step(history, Moment("a/0", 0, {}, history.floor)).waiting
+    assert next_step(history, Moment("a/0", 0, {"a/0/1": 1}, history.floor)).note == [b"@snap", b"key"]
+
+
 def late_increment():
     """Site a counts before it hears of b's deadline, and after b's copy has seen its last."""
     return [

@@ -143,6 +143,10 @@ class History:
         return bool(self._notices)
 
     @property
+    def has_census(self) -> bool:
+        return self._census is not None
+
+    @property
     def may_be_list(self) -> bool:
         """By its last write, or by none but censuses and signals."""
         return self._family == "list" or not self._winners.last

@@ -149,8 +149,10 @@ def may_hold_taken(history: History, right: Canonical, moment: Moment) -> bool:
     census = right.census
     if not census or census.within(moment.stable):
         return False
-    takers = {w.origin for w in history.writes if w.kind is Kind.TAKE and not moment.is_own(w)}
-    return bool(takers - {census.origin})
+    takes = [write for write in history.writes if write.kind is Kind.TAKE]
+    if not takes:
+        return moment.is_own(census)  # a refill's, whose window has none of the pops
+    return any(take.origin != census.origin and not moment.is_own(take) for take in takes)
 
 
 def _wiped(history: History, right: Canonical, ran: list[Write]) -> list[Write]:

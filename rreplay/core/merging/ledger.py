@@ -149,7 +149,8 @@ class Ledger:
         self.in_flight, self._derived = [], []
 
     def _mismatch(self, history: History, exists: bool) -> None:
-        if history.contender or history.lacking or not history.queue.in_step or history.failures:
+        disputed = history.contender or history.has_census or not history.queue.in_step
+        if disputed or history.lacking or history.failures:
             history.must_check = True  # too early to tell
             return
         self.contests.counts["mismatch"] += 1
