@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rreplay.core.effects import EFFECTS, NO_KEY, SWEEPS, Kind
 from rreplay.core.frames import Command, Frame, Run, runs_of
 from rreplay.core.keys.canonical import canonical
-from rreplay.core.keys.history import History
+from rreplay.core.keys.history import History, brings_element
 from rreplay.core.merging.pops import pop_of
 from rreplay.core.tailing.partial import DEADLINES, suits_merge
 from rreplay.core.writes import Key
@@ -28,15 +28,11 @@ Taken = dict[Key, Counter[bytes]]
 
 def is_only_astray(history: History) -> bool:
     """Whether a list that has yet to settle has every element that it should, in whatever order."""
-    if (
-        history.lacking
-        or history.queue.owed
-        or history.unsure
-        or history.expiry.held
-        or history.owes_snapshot
-    ):
+    if history.lacking or history.queue.owed or history.expiry.held or history.owes_snapshot:
         return False
     right, (start, ran) = canonical(history.writes), history.since_reset()
+    if history.unsure and (right.start or any(map(brings_element, right.rest))):
+        return False
     pushes = {write.order for write in right.rest if write.kind is Kind.PUSH}
     return (
         (start and start.order) == (right.start and right.start.order)

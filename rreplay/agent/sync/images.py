@@ -37,6 +37,7 @@ from rreplay.store.topology import own_layout
 
 POLL_S = 0.02
 _CATCH_UP_S = 10.0
+_MENDS_S = 2.0
 _KEPT_S = 600.0  # for a reader whose link broke
 _MARKS = 64  # batches that may run between the fork and the news of it
 _MOST_DISPUTED = 200
@@ -113,6 +114,12 @@ async def _require_slots(term: Term, slots: SlotRanges) -> None:
         settled = (await own_layout(term.tail.shard.connection)).settled
         if without(slots, shared_slots(settled, term.master.slots)):
             raise ConnectionError("its slots are moving")
+
+
+def _lists(term: Term) -> Iterator[tuple[Key, bool]]:
+    """The unsettled ones, and whether each has every element that it should."""
+    lists = (entry for entry in term.merger.contests.unsettled.items() if entry[1].is_list)
+    return ((key, is_only_astray(history)) for key, history in islice(lists, _MOST_DISPUTED))
 
 
 async def _fetch(held: Held, node: Node, on_fork: Callable[[int], None]) -> None:
@@ -210,11 +217,13 @@ class Images:
             end = capture.stretches[-1].end_offset if capture.stretches else capture.checkpoint.offset
             if not forks or end <= forks[0]:
                 unsettled = term.merger.contests.unsettled
-                lists = (entry for entry in unsettled.items() if entry[1].may_be_list)
-                some = islice(lists, _MOST_DISPUTED if merges else 0)
-                astray = {key for key, history in some if is_only_astray(history)}
+                astray = {key for key, lacks_nothing in _lists(term) if lacks_nothing} if merges else set()
                 marks.append(_Mark(end, dict(term.merger.applied), list(unsettled), astray))
 
+        with suppress(TimeoutError):  # a reader takes such a list whole, with the jobs that it has given out
+            async with asyncio.timeout(_MENDS_S):
+                while merges and not all(lacks_nothing for _, lacks_nothing in _lists(term)):
+                    await asyncio.sleep(POLL_S)
         with ExitStack() as undo:
             term.after_batch.append(mark)
             undo.callback(term.after_batch.remove, mark)

@@ -147,9 +147,8 @@ class History:
         return self._census is not None
 
     @property
-    def may_be_list(self) -> bool:
-        """By its last write, or by none but censuses and signals."""
-        return self._family == "list" or not self._winners.last
+    def is_list(self) -> bool:
+        return self._family == "list" or bool(self._census and isinstance(self._census.command[2], list))
 
     def is_unanswered(self, site: str) -> bool:
         """Whether that site has asked for the key, and no snapshot has followed."""
