@@ -43,6 +43,16 @@ def test_the_end_of_a_replaced_stream_stays_here_while_another_agent_may_have_sh
     capture.release.assert_called()
 
 
+def test_a_new_term_gets_the_unreleased_frames_that_the_last_one_took():
+    capture = Mock(stretches=deque([SimpleNamespace(frames=["held"])]), derive=lambda: ["held"])
+    tail = Tail(Mock(), Mock(), Mock(), capture, Mock(), Mock(), None)
+    tail.may_ship = lambda: False
+    tail.ship()
+    assert tail.take_frames() == ["held"]
+    tail.offer_unreleased()
+    assert tail.take_frames() == ["held"]
+
+
 def tail_that_is_refused_its_first_verdict():
     """Its first seal closes a stretch with a lone DEL, and a client's script starts right after it."""
     capture = Mock(stretches=deque(), derive=list, last_seal=None, offset=0)

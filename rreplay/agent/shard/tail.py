@@ -121,6 +121,10 @@ class Tail:
         self._spool.start_over()
         return frames
 
+    def offer_unreleased(self) -> None:
+        """For a new term, which finds only the released frames in the ring."""
+        self._sealed = [frame for stretch in self.capture.stretches for frame in stretch.frames]
+
     def _on_stream(self, data: bytes) -> None:
         try:
             self.capture.feed(data)

@@ -260,6 +260,7 @@ class Tenure:
         for _ in range(2):  # the second records the first one's verdicts
             await tail.seal(Batch(), holding.slots, applied, holding.floor)
             applied[capture.checkpoint.origin] = capture.checkpoint.seq
+        tail.offer_unreleased()
         server = Server(await shard.database_count(), eviction_policy(await shard.connection.info("memory")))
         selector = Selector(context.opener, context.rules, holding.slots)
         merger = Merger(tail.origin, holding.floor, context.backlog, selector, rows, context.clock, server)

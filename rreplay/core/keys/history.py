@@ -148,7 +148,9 @@ class History:
 
     @property
     def is_list(self) -> bool:
-        return self._family == "list" or bool(self._census and isinstance(self._census.command[2], list))
+        """Or, where only a skipped pop is left of its writes, perhaps another queue."""
+        is_listed = self._census and isinstance(self._census.command[2], list)
+        return self._family == "list" or bool(is_listed or (self.strays and not self._family))
 
     def is_unanswered(self, site: str) -> bool:
         """Whether that site has asked for the key, and no snapshot has followed."""
