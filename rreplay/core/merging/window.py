@@ -8,7 +8,7 @@ read, from rows on disk.
 import bisect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Protocol
 
 from rreplay.core.effects import NO_KEY, READS_OTHER_KEYS, names_of
@@ -92,7 +92,7 @@ class Window:
         self._asked: tuple[Sequence[Command], Written] | None = None  # in the last call of `contended`
         self._in_rows: Position = {}
         self._newest_us = 0
-        self._position_long_before = lru_cache(8)(
+        self._position_long_before = lru_cache(64)(
             lambda before_us: self._position_at(before_us, {}, self.head)
         )
 
@@ -207,7 +207,7 @@ class Window:
     def advance(self, stable: Position) -> bool:
         """Forget the oldest frames, as far as no unstable frame is concurrent with them."""
         self._stable = furthest([self._stable, stable])
-        needed = self._needed(stable)
+        needed = self._needed(stable, attrgetter("seen"))
         for origin, seq in needed.items():
             seq = max(seq, self.floor.position.get(origin, 0))
             if seq < self.head[origin] and seq + 1 < self._frames.first(origin):
@@ -222,12 +222,12 @@ class Window:
             recent.forget(floor.position.get(origin, 0))
         return True
 
-    def _needed(self, stable: Position) -> Position:
+    def _needed(self, stable: Position, seen_by: Callable[[Frame], Position]) -> Position:
         """What every frame after this position has seen of it."""
         needed = {origin: min(head, stable.get(origin, 0)) for origin, head in self.head.items()}
         for origin, seq in list(needed.items()):
             if seq < self.head[origin] and (frame := self._oldest_after(origin, seq)):
-                seen = self._presumed_seen(frame)
+                seen = seen_by(frame)
                 for other in needed.keys() - {origin}:
                     if self.reaches(other, site_of(origin)):
                         needed[other] = min(needed[other], seen.get(other, 0))
@@ -244,7 +244,8 @@ class Window:
         """A site whose Redis went back in time writes without having seen frames that were stable."""
         if missed := self.missed_by(frame):
             self._stable |= missed
-            if self.floor.is_above(floor := self._floor_below(self._needed(self._stable), {})):
+            floor = self._floor_below(self._needed(self._stable, self._presumed_seen), {})
+            if self.floor.is_above(floor):
                 self.floor = floor
                 self._rows.clear()
                 self._in_rows, self._recent = {}, {}
@@ -276,7 +277,9 @@ class Window:
         for origin, head in self.head.items():
             low = lowest.get(origin, 0)
             seqs = range(low + 1, min(head, max(low, highest.get(origin, 0))) + 1)
-            position[origin] = low + bisect.bisect(seqs, timestamp, key=partial(self._time_of, origin))
+            time_of = partial(self._time_of, origin)
+            has_ended = seqs and time_of(seqs[-1]) <= timestamp  # as most have, and each read may go to disk
+            position[origin] = seqs[-1] if has_ended else low + bisect.bisect(seqs, timestamp, key=time_of)
         return position
 
     def _time_of(self, origin: Origin, seq: int) -> int:
