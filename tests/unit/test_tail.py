@@ -26,7 +26,7 @@ def test_an_expiry_stays_one_when_the_master_is_lost_during_its_review():
             raise ConnectionError
         return verdicts
 
-    tail.review, tail._deadlines = review, Mock(review=lambda _, verdicts: verdicts)
+    tail.review, tail._deadlines = review, Mock(review=AsyncMock(side_effect=lambda _, verdicts: verdicts))
     with pytest.raises(ConnectionError):
         asyncio.run(tail.judge_stretches())
     tail.orphaned = True

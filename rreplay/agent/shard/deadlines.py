@@ -5,7 +5,7 @@ That serves where keyspace events were missed, and on Valkey, which reports `EXP
 
 import heapq
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from operator import attrgetter
 
 from rreplay.backlog import Backlog
@@ -15,17 +15,19 @@ from rreplay.core.seals import Verdict
 from rreplay.core.tailing.stretches import Stretch
 from rreplay.core.writes import Key
 
-_MOST_WORK = 200_000  # in commands, with ten for each frame: under a second
+_MOST_WORK = 200_000  # in commands, with ten for each frame
 _LEAST_WORK = 200
 _WORK_PER_S = 40_000  # for reported expiries, which never stop coming
 
+Rest = Callable[[], Awaitable[None]]
+
 
 class Deadlines:
-    def __init__(self, backlog: Backlog, doubts_expiries: bool) -> None:
-        self._backlog, self._doubts_expiries = backlog, doubts_expiries
+    def __init__(self, backlog: Backlog, doubts_expiries: bool, rest: Rest) -> None:
+        self._backlog, self._doubts_expiries, self._rest = backlog, doubts_expiries, rest
         self._spent_until = 0.0
 
-    def review(self, stretches: list[Stretch], verdicts: bytes) -> bytes:
+    async def review(self, stretches: list[Stretch], verdicts: bytes) -> bytes:
         """The verdicts of the last of these unreleased stretches."""
         now = time.monotonic()
         if Verdict.UNSURE in verdicts:
@@ -36,7 +38,9 @@ class Deadlines:
                 return verdicts
         deletes = list(zip(stretches[-1].lone_deletes(), verdicts, strict=True))
         keys = {key for key, verdict in deletes if verdict == doubtful and key[0] >= 0}
-        by_client, work = _not_due(stretches, self._backlog, keys, allowed) if keys else (set(), 0)
+        if not keys:
+            return verdicts
+        by_client, work = await _not_due(stretches, self._backlog, keys, allowed, self._rest)
         self._spent_until = now - (allowed - work) / _WORK_PER_S
         return bytes(Verdict.DELETED if key in by_client else verdict for key, verdict in deletes)
 
@@ -47,8 +51,8 @@ def _left(command: Command) -> int | None:
     return 0 if effect and effect.kind is Kind.DERIVE else deadline_of(command)
 
 
-def _not_due(
-    stretches: list[Stretch], backlog: Backlog, keys: set[Key], allowed: int
+async def _not_due(
+    stretches: list[Stretch], backlog: Backlog, keys: set[Key], allowed: int, rest: Rest
 ) -> tuple[set[Key], int]:
     """The keys whose deletes cannot be expiries, and the work that it took to find them."""
     stretch, known, due = stretches[-1], set[Key](), set[Key]()
@@ -73,6 +77,7 @@ def _not_due(
         if frame.seq <= stretch.seal.floor.get(frame.origin, 0) and keys <= known | due:
             break  # below the floor, no mend is still to come
         work += frame.count + 10
+        await rest()
         runs = list(runs_of(frame))
         if any(command[0] in SWEEPS for _, commands in runs for command in commands):
             break

@@ -16,7 +16,7 @@ from rreplay.core.sites.holdings import Holding, holdings_of
 from rreplay.core.slots import ranges_of, slot_mask, slot_of, slots_in, slots_of, united
 from rreplay.core.tailing.imports import is_arrival
 from rreplay.link.calls import CallError
-from rreplay.store.connection import RedisError
+from rreplay.store.connection import Connection, RedisError
 from rreplay.store.own_keys import find_own_keys
 from rreplay.store.topology import own_layout
 
@@ -122,15 +122,15 @@ class Survey:
                     tasks.create_task(answer(shard, tail))
 
     async def _answer(self, shard: str, tail: Tail, question: Question) -> Answer:
-        capture, connection = tail.capture, tail.shard.connection
+        capture, connection = tail.capture, tail.successor or tail.shard.connection
         settled: SlotRanges = ()
         importing: SlotRanges = ()
         present: set[tuple[int, bytes]] = set()
         strays: list[Holding] = []
-        if not tail.orphaned:
+        if tail.successor or not tail.orphaned:
             layout = await own_layout(connection)
             settled, importing = layout.settled, layout.importing
-            present = await _present(tail, question.keys, united(settled, importing))
+            present = await _present(connection, question.keys, united(settled, importing))
             if question.adopting and (not tail.newest_seal or layout.owned != tail.newest_seal.slots):
                 keys = await find_own_keys(connection, layout.owned, set())
                 seals = (seal for key, seal in keys.seals.items() if key != tail.shard.own_key)
@@ -166,10 +166,12 @@ def early_slots(facts: dict[str, str], now_us: int) -> set[int]:
     return set(slots_in(slots)) if now_us - at_us < _EARLY_US else set()
 
 
-async def _present(tail: Tail, keys: list[tuple[int, bytes]], slots: SlotRanges) -> set[tuple[int, bytes]]:
+async def _present(
+    connection: Connection, keys: list[tuple[int, bytes]], slots: SlotRanges
+) -> set[tuple[int, bytes]]:
     mask, names = slot_mask(slots), [key for db, key in keys if db == 0]
     names = [key for key, slot in zip(names, slots_of(names), strict=True) if mask[slot]]
-    replies = await tail.shard.connection.pipeline(
+    replies = await connection.pipeline(
         [command for key in names for command in (("ASKING",), ("EXISTS", key))]
     )
     return {(0, key) for key, reply in zip(names, replies[1::2], strict=True) if reply == 1}

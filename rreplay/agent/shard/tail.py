@@ -19,10 +19,11 @@ from rreplay.core.merging.batch import Batch, Reply
 from rreplay.core.seals import Seal
 from rreplay.core.tailing.capture import Capture
 from rreplay.core.tailing.stretches import Stretch
-from rreplay.store.connection import CALL_TIMEOUT_S, RedisError
+from rreplay.store.connection import CALL_TIMEOUT_S, Connection, RedisError
 from rreplay.store.shard import LEASE_S, LeaseLost, Shard
 
 _BLIND_S = 10.0
+_BUSY_S = 0.01
 _FLOOD_COMMANDS, _FLOOD_S = 2000, 0.02  # 100,000 a second
 _REST_S = 0.008
 _RESEAL_S, _RESEAL_BYTES = 0.05, 256 * 1024
@@ -53,13 +54,15 @@ class Tail:
         self._sealed: list[Frame] = []
         self._spool = Spool(context.config.data_dir)
         capture.chunker.hold = self._spool.hold
-        self._deadlines = Deadlines(context.backlog, shard.dialect.vendor == "valkey")
+        self._deadlines = Deadlines(context.backlog, shard.dialect.vendor == "valkey", self.rest)
         self.review: Callable[[Tail, Stretch, bytes], Awaitable[bytes]] | None = None  # of the verdicts
         self._unreviewed: tuple[Stretch, bytes] | None = None  # for when a review is cut short
         self.await_events: Callable[[], Awaitable[None]] | None = None  # of the stream read so far
         self.may_ship: Callable[[], bool] = lambda: True  # false while its master may have been replaced
         self.orphaned = False  # its master takes no more seals
-        self._known, self._began = known, time.monotonic()
+        self.successor: Connection | None = None  # to the master that has replaced it
+        self._known = known
+        self._began = self._rested_at = time.monotonic()
         self._seal_requested = False
         self.hides_flush = False  # no seal tells of it yet, and a restart would go on after the last frame
         self._counted_at, self._counted, self._flooded = 0.0, 0, False
@@ -91,7 +94,7 @@ class Tail:
     @property
     def blind(self) -> bool:
         """Whether keys may just have come in a part of the stream that no agent read."""
-        return self.start.has_data and time.monotonic() - self._began < _BLIND_S
+        return bool(self.successor) or (self.start.has_data and time.monotonic() - self._began < _BLIND_S)
 
     def request_seal(self) -> None:
         self._seal_requested = True
@@ -191,7 +194,7 @@ class Tail:
 
     async def catch_up(self) -> None:
         """Read all that Redis has streamed so far."""
-        if not self.orphaned:
+        if not (self.orphaned or self.successor):
             end = int((await self.shard.connection.info("replication"))["master_repl_offset"])
             await self.read_until(lambda: self.capture.offset >= end)
 
@@ -201,6 +204,13 @@ class Tail:
         if not self.orphaned and time.monotonic() - self.shard.renewed_at > LEASE_S / 4:
             with suppress(RedisError):
                 await self.shard.renew()
+
+    async def rest(self) -> None:
+        """Long work must cost neither the lease nor the links."""
+        if time.monotonic() - self._rested_at > _BUSY_S:
+            await self.keep_lease()
+            await asyncio.sleep(0)
+            self._rested_at = time.monotonic()
 
     async def judge_stretches(self) -> None:
         for stretch in [s for s in self.capture.stretches if s.verdicts is None]:
@@ -214,13 +224,13 @@ class Tail:
                 heard = stretch.seal.nonce in self._heard
                 self._heard.discard(stretch.seal.nonce)  # a second try would wait for a mark that is spent
                 verdicts = await self.judge.verdicts(stretch, heard)
+            self._unreviewed = stretch, verdicts
             if not stretch.recorded:
                 so_far = [s for s in self.capture.stretches if s.end_offset <= stretch.end_offset]
-                verdicts = self._deadlines.review(so_far, verdicts)
+                verdicts = await self._deadlines.review(so_far, verdicts)
             if self.review and not stretch.recorded:
-                self._unreviewed = stretch, verdicts
                 verdicts = await self.review(self, stretch, verdicts)
-                self._unreviewed = None
+            self._unreviewed = None
             stretch.verdicts = stretch.verdicts if stretch.recorded else verdicts
         self.ship()
 

@@ -50,7 +50,7 @@ from rreplay.store.topology import Master, Seat
 
 _LOGGED_FACT = "logged"  # until the window is rebuilt: the frames whose conflicts are surely in a log
 _FRAME_PATIENCE_S = 15.0
-_BUSY_S = 0.01
+_POLL_S = 0.01
 _MOST_OVERLAPS = 8
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class Tenure:
         self._saved, self._resharding, self._leases = saved, resharding, leases
         self._may_ship = may_ship
         self._awaits_frames = True
-        self._wake, self._rested_at = asyncio.Event(), time.monotonic()
+        self._wake = asyncio.Event()
 
     async def attach(
         self, name: str, stored: Stored | None, seal: Seal | None, info: dict[str, str], all_framed: bool
@@ -210,13 +210,6 @@ class Tenure:
         shard.take(stored)
         return holding
 
-    async def _rest(self) -> None:
-        """A long window must cost neither the lease nor the links."""
-        if time.monotonic() - self._rested_at > _BUSY_S:
-            await self._tail.keep_lease()
-            await asyncio.sleep(0)
-            self._rested_at = time.monotonic()
-
     async def _await_window(self, holding: Holding, applied: Position) -> bool:
         """Until other agents have replaced the window's missing and damaged frames. False if none did."""
         backlog, mesh, tail = self._context.backlog, self._context.mesh, self._tail
@@ -240,9 +233,9 @@ class Tenure:
                     tail.check()
                     if tail.needs_seal:
                         await tail.seal(Batch(), holding.slots, applied, holding.floor)
-                    await asyncio.sleep(_BUSY_S)
-                    await self._rest()
-                await self._rest()
+                    await asyncio.sleep(_POLL_S)
+                    await tail.rest()
+                await tail.rest()
         return True
 
     def _log_once(self, conflicts: list[Conflict]) -> None:
@@ -267,7 +260,7 @@ class Tenure:
         merger.limit, merger.halves = self._resharding.limit, rewind.halves_of(tail.facts)
         if await self._await_window(holding, applied):
             for _ in merger.rebuilding(applied, wall_us(), json.loads(tail.facts.get(_LOGGED_FACT, "null"))):
-                await self._rest()
+                await tail.rest()
         else:
             merger.jump(applied)  # a history with holes would mend keys to wrong values
         if tail.needs_seal:  # or the first mends would run over all that clients wrote during the rebuild

@@ -166,10 +166,11 @@ class Worker:
             stack.enter_context(self._rivals.claiming(name, info["master_replid"]))
             former = self._survey.tails.get(name)
             seal = stored.seal if stored else self._remembered(former, info)
-            if stored and former and former.capture.replication_id != info["master_replid"]:
+            if former and former.capture.replication_id != info["master_replid"]:
+                former.successor = connection
                 # The old master's writes are about to leave, and a standby must not ship them from this one.
                 with suppress(RedisError):  # a master that refuses this refuses a standby too
-                    stored = await shard.fence(stored)
+                    stored = stored and await shard.fence(stored)
             all_framed = await self._part_with_former(stored, info, began)
             if seal:
                 await self._await_frames(seal, info, connection)
@@ -325,6 +326,7 @@ class Worker:
     async def _wind_up(self) -> None:
         self.state, self._resharding.connection = "retiring", None
         if former := self._own_former():
+            former.successor = None
             with (
                 suppress(OSError, RedisError),
                 closing(await Connection.open(self.master.node)) as connection,

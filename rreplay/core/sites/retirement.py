@@ -41,6 +41,8 @@ class Retired:
 
     def __contains__(self, origin: Origin) -> bool:
         """Whether a sum has replaced it."""
+        if origin in self._current:
+            return False
         latest = self._sums.get(shard_of(origin))
         return latest is not None and origin != latest and _epoch(origin) <= _epoch(latest)
 
