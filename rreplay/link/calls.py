@@ -8,6 +8,7 @@ caller has given it credit, which bounds what waits at every hop.
 import asyncio
 import logging
 import secrets
+import sqlite3
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
@@ -148,6 +149,8 @@ class Calls:
                         await callee.credited.wait()
         except (CallError, UserError) as refusal:
             error = str(refusal)
+        except (OSError, sqlite3.OperationalError) as failure:
+            error = f"{message.name} failed at site {self._site}: {failure}"
         except Exception as failure:
             log.exception("the handler of %r failed", message.name)
             error = f"{message.name} failed at site {self._site}: {type(failure).__name__}: {failure}"

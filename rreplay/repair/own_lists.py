@@ -103,7 +103,7 @@ def pushes_in(runs: Iterable[Run | None], only: Container[Key] | None = None) ->
             if name in _PUSHES:
                 found.by_list.setdefault(key, []).append(command)
                 size += _size(command[1:])
-            elif name == b"@pop" or (name == b"@census" and isinstance(command[2], list)):
+            elif name == b"@pop" or (name == b"@census" and (isinstance(command[2], list) or not command[2])):
                 found.by_list.setdefault(key, [])
             elif name not in (b"@astray", b"@check", b"@census", b"@filled"):
                 found.irregular.add(key)

@@ -177,7 +177,7 @@ async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Po
     for origin, seq in kept.items():
         frame = context.backlog.get(origin, seq + 1)
         if frame and frame.start_offset + _EXEC_BYTES < end:
-            if (half := await _measure(context, shard, frame, end)) is None:
+            if (half := await measure(context, shard, frame, end)) is None:
                 return None
             halves.append(half)
     origin = new_origin(context, shard_of(seal.origin))
@@ -185,7 +185,8 @@ async def _rewind(context: Context, shard: Shard, seal: Seal, end: int, kept: Po
     return attached and Start(*attached, origin, "unbroken", False, kept, halves)
 
 
-async def _measure(context: Context, shard: Shard, frame: Frame, end: int) -> Half | None:
+async def measure(context: Context, shard: Shard, frame: Frame, end: int) -> Half | None:
+    """How much of the frame lies before that offset."""
     start = Checkpoint(frame.replication_id, frame.start_offset, frame.start_db, frame.origin, 0, 0)
     capture = await _read_again(context, shard, start, end)
     return half_of(frame, capture.chunker.unsealed()) if capture else None

@@ -280,7 +280,7 @@ class Attempt:
                 if seq > after[o] and not is_sibling(o, copy.source.report.origin)
             }
             await self._await_frames(until)
-            await copy.prolong(runs_between(self._term, after, until))
+            await copy.prolong(runs_between(self._term, after, until), runs_sets=self.kind == REFILL)
             lists = copy.lists.catch_up(after, until, pushes) if copy.lists else set()
             for rows in self._index.between(after, until):
                 self._to_fetch.add([row for row in scope.rows(rows) if row[:2] not in lists])
@@ -299,7 +299,7 @@ class Attempt:
         """The merge rule never saw these beside the donor's writes, so one site's copy settles them."""
         heard = self._hears_us(copy.source.report.site)
         settled: set[Key] = set()
-        if heard and self.kind == REFILL:  # the donor may die before it ships them
+        if heard and self.kind in (NEW, REFILL):  # the donor may die before it ships them
             self._to_fetch.add(copy.source.scope.rows([(*key, 0, 0) for key in copy.source.header.unsettled]))
         if copy.lists:
             settled, wrong = await copy.lists.finish(copy.mine, [copy.raced, self._to_fetch])
@@ -307,6 +307,7 @@ class Attempt:
         for db, keys in copy.mine.pages():
             if heard and self.kind in (NEW, REFILL):  # a snapshot would claim writes that this copy lacks
                 copy.to_ship.remove(db, self._to_fetch.find(db, keys))
+                copy.to_ship.remove(db, [key for key, (at, _) in copy.rivals.find(db, keys).items() if at])
             shipped, raced = copy.to_ship.find(db, keys), copy.raced.find(db, keys)
             keys = [key for key in keys if key != NO_KEY and key not in shipped and (db, key) not in settled]
             if copy.knows_rivals:  # a key that was overwritten here, and written nowhere else, is right

@@ -114,15 +114,21 @@ class Copy:
         self.own_seq = max(self.own_seq, self._term.merger.applied.get(self._term.tail.origin, 0))
         return self.own_seq
 
-    async def prolong(self, runs: Iterable[Run | None], only: Container[bytes] | None = None) -> None:
+    async def prolong(
+        self, runs: Iterable[Run | None], only: Container[bytes] | None = None, runs_sets: bool = False
+    ) -> None:
         """For writes that count as applied, though the copy here lacks them until it is fetched again.
 
         If it expired meanwhile, the notice would claim to have seen them, and so end the key at every site.
+        `runs_sets` spares a client from replacing a value that it was never shown.
         """
         batch, size = Batch(), 0
         for db, commands in filter(None, runs):
             rows = [(c[1], c) for c in commands if only is None or c[1] in only]
-            if some := install.prolonging(command for _, command in self.source.scope.select(db, rows)):
+            commands = [command for _, command in self.source.scope.select(db, rows)]
+            sets = [command for command in commands if command[0].lower() == b"set"] if runs_sets else []
+            own = self.mine.find(db, [command[1] for command in sets])
+            if some := [*(c for c in sets if c[1] not in own), *install.prolonging(commands)]:
                 batch.frames.extend_run(db, some)
             if (size := size + len(commands)) > BATCH_COMMANDS:
                 await self._submit(batch)
@@ -184,7 +190,12 @@ class Copy:
         if not self.lists:
             return set()
         self.hear_own_writes()
-        merged = await self.lists.merge(db, entries, version, self.mine, self.large.is_huge)
+        merged: set[bytes] = set()
+        # A client may begin to use another of them meanwhile.
+        while more := await self.lists.merge(db, entries, version, self.mine, self.large.is_huge):
+            merged |= more
+            entries = [entry for entry in entries if entry[0] not in more]
+            self.hear_own_writes()
         self.here.remove(db, merged)
         self._progress.keys_copied += len(merged)
         return merged

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rreplay.agent.context import Context, wall_us
+from rreplay.agent.shard.resume import measure
 from rreplay.agent.shard.term import Term
 from rreplay.backlog.index import KeyIndex
 from rreplay.backlog.tables import KeyTable
 from rreplay.core.effects import EFFECTS, NO_KEY, Kind
-from rreplay.core.frames import Position, SlotRanges, covers, runs_of
+from rreplay.core.frames import Command, Position, SlotRanges, covers, runs_of
 from rreplay.core.sites.reports import Report
 from rreplay.core.slots import shared_slots, without
 from rreplay.core.writes import Key
@@ -66,6 +67,7 @@ class Header(msgspec.Struct):
     reach: Position  # and nothing of any frame after these
     unsettled: list[Key]  # the merge rule had yet to mend them
     disputed: list[Key] = []  # lists that lack nothing, but may be out of order or hold what was popped
+    early: list[tuple[int, list[list[bytes]]]] = []  # pushes that are in the image, but beyond its position
 
 
 class _Mark(NamedTuple):
@@ -108,11 +110,13 @@ def scope_of(request: Any) -> Scope:
     return msgspec.convert(request["scope"], Scope)
 
 
-async def _require_slots(term: Term, slots: SlotRanges) -> None:
-    """The keys of a slot that has begun to move may be in no shard's image."""
+async def _require_slots(term: Term, slots: SlotRanges, reported: SlotRanges) -> None:
+    """The keys of a slot that has begun to move may be in no shard's image. Of a slot that has come since
+    the reader's plan, it would count the writes here as applied, yet take the keys from an older image."""
     if term.tail.shard.is_cluster:
-        settled = (await own_layout(term.tail.shard.connection)).settled
-        if without(slots, shared_slots(settled, term.master.slots)):
+        layout = await own_layout(term.tail.shard.connection)
+        gained = layout.importing or without(layout.owned, reported)
+        if gained or without(slots, shared_slots(layout.settled, term.master.slots)):
             raise ConnectionError("its slots are moving")
 
 
@@ -230,7 +234,7 @@ class Images:
             await term.submit()
             await _fetch(held, term.master.node, forks.append)
             await term.submit()
-            await _require_slots(term, slots)
+            await _require_slots(term, slots, msgspec.convert(request["reported"], SlotRanges))
             before = [mark for mark in marks if mark.offset <= image.offset]
             if not before or flushes != term.flushes or (phase in MEMBERS) != (term.phase in MEMBERS):
                 raise ConnectionError("the shard changed while its image was taken")
@@ -238,6 +242,8 @@ class Images:
             _, _, unsettled, astray = before[-1]
             wrong = {key for key in unsettled if key not in astray}
             wrong.update(key for key, is_list in partly.items() if not (is_list and merges))
+            straddles = merges and any(partly.values())
+            early = await self._pushed_early(term, reach[term.tail.origin], image.offset) if straddles else []
             if request["copies"]:
                 await term.snapshot(wrong)
             info = await term.tail.shard.connection.info("keyspace", "memory")
@@ -245,7 +251,15 @@ class Images:
         now_us, name = context.clock.now(wall_us()), secrets.token_hex(8)
         unsettled = list(wrong) if merges else unsettled
         disputed = list((astray | partly.keys()) - wrong)
-        return Header(name, image.size, keys, Memory.of(info), now_us, position, reach, unsettled, disputed)
+        memory = Memory.of(info)
+        return Header(name, image.size, keys, memory, now_us, position, reach, unsettled, disputed, early)
+
+    async def _pushed_early(self, term: Term, seq: int, offset: int) -> list[tuple[int, list[Command]]]:
+        """The pushes in that frame from before the fork, if Redis's backlog still tells."""
+        frame = term.merger.window.frame(term.tail.origin, seq)
+        half = frame and await measure(self._context, term.tail.shard, frame, offset)
+        ran = half.commands(frame) if frame and half else ()
+        return [(db, [command]) for db, command in ran if command[0].lower() in (b"lpush", b"rpush")]
 
     def _place(
         self, term: Term, applied: Position, offset: int

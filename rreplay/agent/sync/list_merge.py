@@ -109,7 +109,12 @@ class ListMerge:
     def begin(self) -> None:
         """A list that is in use elsewhere is merged too, so that a later attempt knows what it has had."""
         self._hear()
-        if self._copied_from is None or self._own.given_up:
+        if self._own.given_up:
+            return
+        early = regular_pushes(self._source.header.early)
+        for key in self._in_scope(early):  # their frame brings these again
+            self._own.lists.setdefault(key, OwnList()).known.update(elements_of(early[key]))
+        if self._copied_from is None:
             return
         runs = partial(runs_between, self._term, self._copied_from, self._source.header.position)
         self._late = pushes_in(runs())

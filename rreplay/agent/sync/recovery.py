@@ -5,6 +5,7 @@ import logging
 import random
 import sqlite3
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from prometheus_client import Counter, Gauge
@@ -97,7 +98,8 @@ class Recovery(Feature):
             announce_winner(self.context)
             for origin, last in self.index.origins().items():
                 if origin in self.context.backlog.retired or not self._is_needed(origin, last):
-                    self.index.drop(origin)
+                    with suppress(sqlite3.OperationalError):  # on a full disk, until the next time
+                        self.index.drop(origin)
 
     def _alert(self) -> None:
         for term in self.terms.values():

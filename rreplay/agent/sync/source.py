@@ -47,7 +47,8 @@ class Source:
 
     @classmethod
     async def open(cls, mesh: Mesh, report: Report, scope: Scope, **request: Any) -> "Source":
-        reply = await ask_one(mesh, report, "image.open", slots=scope.slots, scope=scope, **request)
+        request |= {"slots": scope.slots, "scope": scope, "reported": report.slots}
+        reply = await ask_one(mesh, report, "image.open", **request)
         header = msgspec.convert(reply, Header)
         return cls(mesh, report, scope, header)
 

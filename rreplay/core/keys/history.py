@@ -148,9 +148,10 @@ class History:
 
     @property
     def is_list(self) -> bool:
-        """Or, where only a skipped pop is left of its writes, perhaps another queue."""
-        is_listed = self._census and isinstance(self._census.command[2], list)
-        return self._family == "list" or bool(is_listed or (self.strays and not self._family))
+        """Or, where only a skipped pop or an empty census is left of its writes, perhaps another queue."""
+        content = self._census.command[2] if self._census else b""
+        is_queue = bool(self._census or self.strays) and (isinstance(content, list) or not content)
+        return self._family == "list" or (is_queue and not self._family)
 
     def is_unanswered(self, site: str) -> bool:
         """Whether that site has asked for the key, and no snapshot has followed."""

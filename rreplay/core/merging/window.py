@@ -278,7 +278,7 @@ class Window:
             low = lowest.get(origin, 0)
             seqs = range(low + 1, min(head, max(low, highest.get(origin, 0))) + 1)
             time_of = partial(self._time_of, origin)
-            has_ended = seqs and time_of(seqs[-1]) <= timestamp  # as most have, and each read may go to disk
+            has_ended = seqs and 0 < time_of(seqs[-1]) <= timestamp  # as most have, which spares reads
             position[origin] = seqs[-1] if has_ended else low + bisect.bisect(seqs, timestamp, key=time_of)
         return position
 

@@ -26,10 +26,13 @@ class Half(msgspec.Struct, array_like=True, frozen=True):
     seq: int
     counts: list[int]  # for each part, how many of its commands the data has
 
+    def commands(self, frame: Frame) -> list[tuple[int, Command]]:
+        parts = zip(frame.parts, self.counts, strict=True)
+        return [placed for part, count in parts for placed in _flat(unpack_part(part))[:count]]
+
     def has_run(self, frame: Frame) -> Counter[Key]:
         """How many commands on each key."""
-        parts = zip(frame.parts, self.counts, strict=True)
-        return Counter((db, c[1]) for part, count in parts for db, c in _flat(unpack_part(part))[:count])
+        return Counter((db, command[1]) for db, command in self.commands(frame))
 
 
 class Overlap(msgspec.Struct, array_like=True, frozen=True):
