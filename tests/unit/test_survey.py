@@ -1,6 +1,7 @@
 import asyncio
 from unittest.mock import AsyncMock, Mock
 
+from rreplay.agent.service import roster
 from rreplay.agent.shard import survey
 from rreplay.agent.shard.tail import Tail
 from rreplay.core.frames import ALL_SLOTS
@@ -15,3 +16,13 @@ def test_a_replaced_master_is_answered_for_by_its_successor_which_may_have_got_t
     question = survey.Question("source", keys=[(0, b"key")])
     answer = asyncio.run(survey.Survey(Mock())._answer("target", tail, question))
     assert answer.moved_here == {(0, b"key")}
+
+
+def test_no_survey_is_complete_while_a_master_that_this_agent_has_never_met_is_down(monkeypatch):
+    monkeypatch.setattr(roster, "_stored_name", AsyncMock(return_value="up"))
+    seats = [
+        Mock(node_id="1", failing=False, layout=Layout(((0, 99),))),
+        Mock(node_id="2", failing=True, layout=Layout(((100, 16383),))),
+    ]
+    found = asyncio.run(roster.Lookout(Mock())._roster(0, seats))
+    assert found.answering > found.shards == {"up"}

@@ -16,6 +16,7 @@ from rreplay.store.topology import Locator, Seat
 
 _POLL_S = 0.2
 _ONLY_SHARD = "0"
+_UNNAMED = ""  # a shard whose master was down when this agent started, and whose keys may have moved
 
 
 class Roster(NamedTuple):
@@ -63,6 +64,8 @@ class Lookout:
             problem = "a master of the Cluster is down; its shard waits for a failover"
         self._known = self._known | masters if problem else masters
         answering = {name for name, seat in named.items() if seat.layout.owned or not seat.failing}
+        if not complete:
+            answering.add(_UNNAMED)
         return Roster(asked_at, problem, named, set(named), answering, owners, complete)
 
     async def _names(self, seats: list[Seat], owners: set[str]) -> dict[str, Seat]:

@@ -12,6 +12,7 @@ from rreplay.backlog import Backlog
 from rreplay.core.effects import EFFECTS, SWEEPS, Kind, deadline_of
 from rreplay.core.frames import Command, Frame, Origin, Position, runs_of
 from rreplay.core.seals import Verdict
+from rreplay.core.slots import slot_of
 from rreplay.core.tailing.stretches import Stretch
 from rreplay.core.writes import Key
 
@@ -71,10 +72,12 @@ async def _not_due(
     # Any origin's last deadline may be the one in force, since a mend may have been still to come.
     found, work = set[tuple[Origin, Key]](), 0
     position = stretch.seal.seen | {stretch.seal.origin: backlog.last(stretch.seal.origin)}
+    # The shard may have passed over frames for a slot that it has yet to adopt, so any deadline may hold.
+    parked = {key for key in keys if slot_of(key[1]) in stretch.foreign}
     for frame in _newest_first(backlog, position):
         if work + frame.count + 10 > allowed or len(due) == len(keys):
             break
-        if frame.seq <= stretch.seal.floor.get(frame.origin, 0) and keys <= known | due:
+        if frame.seq <= stretch.seal.floor.get(frame.origin, 0) and keys <= (known - parked) | due:
             break  # below the floor, no mend is still to come
         work += frame.count + 10
         await rest()
@@ -84,7 +87,7 @@ async def _not_due(
         for db, commands in reversed(runs):
             for command in reversed([c for c in commands if (db, c[1]) in keys]):
                 key, deadline = (db, command[1]), _left(command)
-                if deadline is not None and (frame.origin, key) not in found:
+                if deadline is not None and (key in parked or (frame.origin, key) not in found):
                     found.add((frame.origin, key))
                     (due if deadline <= stretch.time_ms else known).add(key)
     return known - due, work

@@ -128,6 +128,7 @@ class Tenure:
         terms: dict[str, Term],
         features: list[Feature],
         seat: Callable[[], Seat],
+        sealed: Callable[[], None],
         begun: Callable[[Term], None],
     ) -> None:
         holding, backlog = await self._prepare(stored), self._context.backlog
@@ -136,7 +137,7 @@ class Tenure:
                 stack.callback((rows := DiskRows(self._saved.directory / "window.sqlite")).clear)
                 holding = self._renamed(holding)
                 names = dict(backlog.retired.totals)
-                term = terms[self._name] = await self._open_term(holding, rows)
+                term = terms[self._name] = await self._open_term(holding, rows, sealed)
                 backlog.on_retire.append(self._tail.reopen)
                 stack.callback(backlog.on_retire.remove, self._tail.reopen)
                 if names != backlog.retired.totals:
@@ -165,6 +166,8 @@ class Tenure:
             raise ConnectionError("its epoch has been retired, since this host's clock was far behind")
         if _LOGGED_FACT in tail.facts:
             tail.facts[_LOGGED_FACT] = json.dumps(backlog.renamed(json.loads(tail.facts[_LOGGED_FACT])))
+        halves = [half for half in rewind.halves_of(tail.facts) if half.origin not in backlog.retired]
+        tail.facts[rewind.FACT] = rewind.as_fact(halves)
         self._resharding.rename()
         holding = holding.renamed(backlog.renamed)
         # Another shard's frames never run here, so those that have left the rings are not missed.
@@ -247,12 +250,15 @@ class Tenure:
         if unlogged:
             log.add(list(unlogged.values()))
 
-    async def _open_term(self, holding: Holding, rows: DiskRows) -> Term:
+    async def _open_term(self, holding: Holding, rows: DiskRows, sealed: Callable[[], None]) -> Term:
         context, shard, tail, capture = self._context, self._shard, self._tail, self._tail.capture
         applied = holding.applied | {capture.framed.origin: capture.framed.seq}
         for _ in range(2):  # the second records the first one's verdicts
             await tail.seal(Batch(), holding.slots, applied, holding.floor)
-            applied[capture.checkpoint.origin] = capture.checkpoint.seq
+            # The rebuild waits for frames that ran before remote ones, unless only a term can release them.
+            origin, released = capture.checkpoint.origin, capture.checkpoint.seq
+            applied[origin] = released if tail.hides_flush else max(released, applied.get(origin, 0))
+            sealed()
         tail.offer_unreleased()
         server = Server(await shard.database_count(), eviction_policy(await shard.connection.info("memory")))
         selector = Selector(context.opener, context.rules, holding.slots)

@@ -209,12 +209,13 @@ class Term:
     async def _cycle(self) -> bool:
         """Run at most one batch. True if there may be more to do at once."""
         merger, before = self.merger, dict(self.merger.applied)
-        if merger.window.has_hole and self.awaits_frames and not self.frozen:
-            raise Reopen  # the next term waits for the frame
         if self.frozen:
             batch = Batch()
         elif self._refused is None:
             batch = merger.plan(wall_us())
+            if merger.window.has_hole and self.awaits_frames:
+                self._log_conflicts()
+                raise Reopen  # the next term waits for the frame
             for extend in self.before_batch:
                 extend(batch)
             if merger.blocked and "gap" in merger.blocked.values():

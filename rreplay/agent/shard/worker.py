@@ -186,7 +186,8 @@ class Worker:
                     self._survey.tails[name].capture.chunker.emptied = True
                 if not shard.own_key:
                     await self._await_home(shard)
-                await tenure.run(stored, self._terms, self._features, lambda: self.seat, self._begun)
+                sealed = partial(self._rivals.release, name, None)
+                await tenure.run(stored, self._terms, self._features, lambda: self.seat, sealed, self._begun)
             except asyncio.CancelledError:
                 if self.state == "active" and self.seat.node == seat.node:
                     with suppress(OSError, RedisError):
@@ -219,7 +220,6 @@ class Worker:
             await await_rings(self._context, seal, heads)
 
     def _begun(self, term: Term) -> None:
-        self._rivals.release(term.master.shard, None)
         if self.state != "active":
             log.info("tailing %s as %s", term.master.node, term.tail.origin)
         self.state, self.problem, self.master = "active", None, term.master

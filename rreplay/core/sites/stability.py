@@ -75,7 +75,9 @@ class Stability:
 
     def _report_of(self, worker: tuple[str, str], newest: Report, applied: Position) -> Report | None:
         # The newest is always ahead of a busy worker's frames, so one is kept until they catch up.
-        for report in (self._waiting.pop(worker, newest), newest):
+        # One of an ended epoch may name a frame that never left its agent.
+        waiting = self._waiting.pop(worker, newest)
+        for report in (waiting if waiting.origin == newest.origin else newest, newest):
             if report.seq > applied.get(report.origin, 0):
                 self._waiting[worker] = report
                 break
