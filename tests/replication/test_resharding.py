@@ -176,6 +176,28 @@ def test_a_shard_may_come_and_go_while_no_agent_runs(lab):
         assert [a.client().get(key) for key in keys] == [b"%d" % (2 * round_ + 2)] * 6
 
 
+def test_slots_may_move_both_ways_while_no_agent_runs(lab):
+    a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(2)})
+    tags, client = ["{b}", "{a}"], a.client()
+    owners = [a.redis.master_of(tag) for tag in tags]
+    assert owners[0] is not owners[1]
+    group.barrier()
+    a.agent.stop()
+    for tag in tags:
+        client.set(f"{tag}register", "old")
+        client.set(f"{tag}session", "kept", px=2000)
+    client.set("brief", 1, px=2000)
+    for tag, owner in zip(tags, reversed(owners), strict=True):
+        a.redis.move_slots([key_slot(tag.encode())], owner)
+        owner.admin.set(f"{tag}register", "new")
+        assert owner.admin.pexpire(f"{tag}session", 3_600_000)
+    wait_until(lambda: not client.exists("brief"))
+    a.agent.start()
+    group.wait_equal()
+    for tag in tags:
+        assert [b.client().get(tag + name) for name in ("register", "session")] == [b"new", b"kept"]
+
+
 def test_slots_may_move_in_a_stream_that_overflowed(lab):
     a, b = group = lab.sites("a", "b", redis={"a": lab.cluster(2, args=["--repl-backlog-size", "16kb"])})
     slots, keys = range(3), keys_in(range(3), "count", 6)

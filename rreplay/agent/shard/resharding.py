@@ -13,6 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from rreplay.agent.context import Context, wall_us
+from rreplay.agent.shard import out_of_turn
 from rreplay.agent.shard.diagnosis import BROKE_AT, GROUPS, RECOVERY, RESUME
 from rreplay.agent.shard.survey import Answer, Question, Survey
 from rreplay.agent.shard.tail import Tail
@@ -125,6 +126,7 @@ class Resharding:
                     survey.waits_for[self._shard] = blockers
                     if self._must_go_first(blockers, answers):
                         survey.note_early(self._shard, tail, slots)
+                        out_of_turn.note(self._context, tail.facts, slots)
                         return answers
                 await tail.keep_lease()
                 await asyncio.sleep(_TURN_S)
@@ -180,6 +182,7 @@ class Resharding:
         tail, shard, previous = term.tail, term.tail.shard, None
         term.after_batch.append(partial(self._note_flush, term))
         self._note_flush(term)
+        await out_of_turn.make_good(self._context, term)
         if _EPOCH not in tail.facts:
             tail.facts[_EPOCH] = str((await self._layout()).epoch)
             tail.request_seal()
