@@ -27,6 +27,7 @@ from rreplay.store.connection import Connection, RedisError, info_fields, parse_
 from rreplay.store.transaction import run_transaction, suits
 
 LEASE_S = 3.0
+ARRANGED_FACT = "arranged"  # the master's epoch in the Cluster when its slots' positions were last agreed
 _MOVING = "BUSY slots are moving to another shard"
 _RELEASED_S = 1e9  # a holder that lets go sets the time of renewal to 1970
 
@@ -102,7 +103,9 @@ class Shard:
         began = time.monotonic()
         may_create = began - self.renewed_at < LEASE_S
         arguments = partial(script.arguments, self.own_key, self.nonce, may_create, seal)
-        fence = [spelled(seal.slots).encode()] if self.is_cluster and runs else []
+        fence = []
+        if self.is_cluster and runs:
+            fence = [spelled(seal.slots).encode(), seal.facts.get(ARRANGED_FACT, "").encode()]
         result, self._sent = None, seal.nonce
         if not self.is_cluster and suits(runs):
             closing = (b"EVAL", script.SEAL.source, b"0", *arguments([]))

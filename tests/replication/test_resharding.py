@@ -6,6 +6,8 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from importlib.resources import files
 
 import pytest
 import redis
@@ -196,6 +198,23 @@ def test_slots_may_move_both_ways_while_no_agent_runs(lab):
     group.wait_equal()
     for tag in tags:
         assert [b.client().get(tag + name) for name in ("register", "session")] == [b"new", b"kept"]
+
+
+def test_a_master_that_has_taken_a_slot_since_its_arrangement_runs_no_batch(lab):
+    """The slot may have been away, with remote writes run on it, though the layout is the same again."""
+    servers = lab.cluster(2)
+    home, other = servers.masters()
+    slots, call = f"0-{servers.slot_owners().index(other) - 1}", home.admin.execute_command
+    fence = files("rreplay.store").joinpath("fence.lua").read_text() + "return 1"
+    fenced = partial(call, "EVAL", fence, 0, *"123456", slots)
+    before = call("CLUSTER INFO")["cluster_my_epoch"]
+    assert fenced(before) == 1
+    for target in (other, home):
+        servers.move_slots([0], target)
+        servers.wait_settled()
+    with pytest.raises(redis.ResponseError, match="slots are moving"):
+        fenced(before)
+    assert fenced(call("CLUSTER INFO")["cluster_my_epoch"]) == 1
 
 
 def test_slots_may_move_in_a_stream_that_overflowed(lab):

@@ -13,7 +13,7 @@ def test_a_replaced_master_is_answered_for_by_its_successor_which_may_have_got_t
     capture = Mock(unreleased=lambda _: (), unreleased_slots=set, last_seal=None)
     tail = Tail(Mock(), Mock(), Mock(), capture, Mock(), Mock(), None)
     tail.orphaned, tail.successor = True, Mock(pipeline=AsyncMock(return_value=[b"OK", 1]))
-    question = survey.Question("source", keys=[(0, b"key")])
+    question = survey.Question("source", keys=[(0, b"key")], replaced=True)
     answer = asyncio.run(survey.Survey(Mock())._answer("target", tail, question))
     assert answer.moved_here == {(0, b"key")}
 

@@ -27,7 +27,7 @@ from rreplay.core.tailing.departures import departures
 from rreplay.core.tailing.stretches import Stretch
 from rreplay.store.connection import Connection
 from rreplay.store.own_keys import find_own_keys
-from rreplay.store.shard import LeaseLost
+from rreplay.store.shard import ARRANGED_FACT, LeaseLost
 from rreplay.store.topology import Layout, own_layout
 
 UNREAD = "unread"  # the fact that asks for a full sync once the slots have caught up
@@ -35,6 +35,7 @@ _EPOCH = "epoch"  # the master's in the Cluster, as of the DELs that have been j
 
 _POLL_S = 0.2
 _TURN_S = 0.01
+_STUCK_TURNS = 10  # by then the other shards have looked again at whom they wait for
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Resharding:
         self._theirs: list[Holding] = []
         self._strays: dict[bytes, Seal] = {}
         self._owned: SlotRanges | None = None  # as of the last arrangement
+        self._owned_epoch: int | None = None  # from a look around, until the next arrangement
         self._flushed_us = 0
         self._epoch_at = "", 0, 0  # under which origin the master's epoch was first read, and at which offset
 
@@ -114,17 +116,19 @@ class Resharding:
 
     async def _await_turn(self, tail: Tail, slots: set[int], adopting: bool = False) -> list[Answer]:
         """Until the shards that had these slots before have released what was written to them there."""
-        survey, due = self._survey, dict[str, int]()
+        survey, due, stuck = self._survey, dict[str, int](), 0
         try:
             while True:
                 settled = (await self._layout()).settled
                 answers = await survey.ask(Question(self._shard, slots, adopting=adopting), tail)
                 blockers = {answer.shard for answer in answers if _blocks(answer, settled, due)}
                 if not blockers:
+                    survey.forget_early(self._shard, slots)
                     return answers
                 if not adopting:
                     survey.waits_for[self._shard] = blockers
-                    if self._must_go_first(blockers, answers):
+                    stuck = stuck + 1 if self._must_go_first(blockers, answers) else 0
+                    if stuck > _STUCK_TURNS:
                         survey.note_early(self._shard, tail, slots)
                         out_of_turn.note(self._context, tail.facts, slots)
                         return answers
@@ -174,7 +178,7 @@ class Resharding:
 
     def resume(self, facts: dict[str, str], slots: SlotRanges) -> None:
         """With a new lease. Stored holdings wait for a survey, since they may have changed hands."""
-        self._others = holdings.in_facts(facts)
+        self._others, self._owned_epoch = holdings.in_facts(facts), None
         self._owned, self.limit = (None, {}) if self._others or not slots else (slots, None)
 
     async def watch(self, term: Term, announced: Callable[[], SlotRanges]) -> None:
@@ -183,8 +187,9 @@ class Resharding:
         term.after_batch.append(partial(self._note_flush, term))
         self._note_flush(term)
         await out_of_turn.make_good(self._context, term)
-        if _EPOCH not in tail.facts:
-            tail.facts[_EPOCH] = str((await self._layout()).epoch)
+        if not tail.facts.keys() >= {_EPOCH, ARRANGED_FACT}:
+            epoch = str((await self._layout()).epoch)
+            tail.facts |= {name: epoch for name in (_EPOCH, ARRANGED_FACT) if name not in tail.facts}
             tail.request_seal()
         if self._strays:
             await shard.connection.pipeline([("DEL", key) for key in self._strays])
@@ -201,7 +206,7 @@ class Resharding:
                 raise LeaseLost("its own key has moved with a slot")
             if (previous := layout) != before or shard.homeless:
                 continue
-            if layout.settled != self._owned:
+            if layout.settled != self._owned or str(layout.epoch) != tail.facts[ARRANGED_FACT]:
                 await self._look_around(term, layout)
                 break
             if self._others and self.limit is None:
@@ -231,7 +236,7 @@ class Resharding:
         found = await find_own_keys(tail.shard.connection, layout.settled, set())
         self._strays = {key: seal for key, seal in found.seals.items() if key != tail.shard.own_key}
         self._theirs = [holding for answer in answers for holding in (*answer.holdings, *answer.strays)]
-        self._owned = layout.settled
+        self._owned, self._owned_epoch = layout.settled, layout.epoch
         for answer in answers:
             if GROUPS in answer.facts:  # an added shard belongs to the same sites as the others
                 tail.facts.setdefault(GROUPS, answer.facts[GROUPS])
@@ -258,7 +263,9 @@ class Resharding:
         theirs = self._renamed([*mine, *self._theirs])[len(mine) :]
         mine = self._renamed(mine)
         active, self._others, self.limit = holdings.arrange(mine, theirs, self._owned, self._site)
-        self._theirs = []
+        if self._owned_epoch is not None:
+            facts[ARRANGED_FACT] = str(self._owned_epoch)
+        self._theirs, self._owned_epoch = [], None
         facts[holdings.FACT] = holdings.as_fact(self._others)
         if active.unread:
             facts[UNREAD] = "1"

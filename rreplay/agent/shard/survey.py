@@ -32,6 +32,7 @@ class Question(msgspec.Struct, frozen=True):
     slots: set[int] = set()
     keys: list[tuple[int, bytes]] = []
     adopting: bool = False  # also look for own keys that came with a slot
+    replaced: bool = False  # the asker's own master has been
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -67,9 +68,15 @@ class Survey:
 
     def note_early(self, shard: str, tail: Tail, slots: set[int]) -> None:
         """The slots go into the seal that releases them, since the keys are lost with this agent."""
-        self.early_arrivals[shard] = {(db, c[1]) for db, c in tail.capture.unreleased(slots) if is_arrival(c)}
+        keys = self.early_arrivals.setdefault(shard, set())
+        keys.update((db, command[1]) for db, command in tail.capture.unreleased(slots) if is_arrival(command))
         early = wall_us(), ranges_of(slots | early_slots(tail.facts, wall_us()))
         tail.facts[_EARLY_FACT] = msgspec.json.encode(early).decode()
+
+    def forget_early(self, shard: str, slots: set[int]) -> None:
+        """Their sources have released their DELs."""
+        keys = self.early_arrivals.get(shard, set())
+        keys -= {key for key in keys if slot_of(key[1]) in slots}
 
     def left_by(self, stray: Seal) -> list[Holding]:
         """The holdings in an own key that came with a slot."""
@@ -80,6 +87,7 @@ class Survey:
 
     async def ask(self, question: Question, tail: Tail) -> list[Answer]:
         """Waits until every shard has answered, and keeps the asker's lease meanwhile."""
+        question = replace(question, replaced=bool(tail.successor))
         while True:
             replies: list[Answer | None] = []
             with suppress(TimeoutError):
@@ -112,6 +120,8 @@ class Survey:
 
         async def answer(shard: str, tail: Tail) -> None:
             replies.append(None)
+            if tail.successor and not (question.replaced or shard in self.waits_for):
+                return  # only the next tail reads the new master's stream, and nothing keeps that one waiting
             with suppress(OSError, RedisError):
                 replies.append(await self._answer(shard, tail, question))
                 replies.remove(None)

@@ -31,7 +31,7 @@ from rreplay.agent.shard.term import Term
 from rreplay.agent.sync import refill
 from rreplay.backlog.rows import DiskRows
 from rreplay.core import seals
-from rreplay.core.frames import Position, is_sibling, site_of
+from rreplay.core.frames import Position, is_sibling, shard_of, site_of
 from rreplay.core.merging.batch import Batch
 from rreplay.core.merging.ledger import Server
 from rreplay.core.merging.merger import Merger
@@ -207,6 +207,9 @@ class Tenure:
         if report and start.history == "broken" and not stored and tail.facts[RECOVERY] == REFILL:
             # A standby's copy of the seal may be old, and all sites would reopen their windows that far.
             applied = holdings.furthest(map(context.backlog.renamed, (holding.applied, report.applied)))
+            # The report may count an own frame that was lost before it reached a ring.
+            own = [origin for origin in applied if shard_of(origin) == shard_of(tail.origin)]
+            applied |= {origin: min(applied[origin], context.backlog.last(origin)) for origin in own}
             holding = Holding(holding.slots, applied, dict(applied))
         self._resharding.resume(tail.facts, holding.slots)
         await tail.judge_stretches()

@@ -145,7 +145,7 @@ class Attempt:
         backlog, origin = self._context.backlog, self._term.tail.origin
         sealed_at = int(self._term.tail.facts[diagnosis.BROKE_AT])
         heads = covered_by([copy.source for copy in copies], reach=True)
-        await self._await_frames(heads)
+        await await_frames(backlog, self._start, heads)
         ran: Position = {}
         for other in {*heads, *backlog.origins()} - {origin}:
             last, applied = max(backlog.last(other), heads.get(other, 0)), self._start.get(other, 0)
@@ -157,9 +157,6 @@ class Attempt:
                 ran[other] = last
         self._start |= ran
         return bool(sealed_at)
-
-    async def _await_frames(self, heads: Position) -> None:
-        await await_frames(self._context.backlog, self._start, heads)
 
     async def _fill(self, table: KeyTable, scope: Scope, after: Position, until: Position) -> None:
         for rows in self._index.between(after, until):
@@ -279,8 +276,13 @@ class Attempt:
                 for o, seq in final.items()
                 if seq > after[o] and not is_sibling(o, copy.source.report.origin)
             }
-            await self._await_frames(until)
-            await copy.prolong(runs_between(self._term, after, until), runs_sets=self.kind == REFILL)
+            await await_frames(self._context.backlog, after, until)
+            if self.kind == REFILL:
+                await copy.run_sets(runs_between(self._term, after, until))
+                # The copy of these is this shard's own, which lacks what the donor has had for them since.
+                if kept := {key for db, key in header.unsettled if copy.mine.find(db, [key])}:
+                    await copy.prolong(runs_between(self._term, self._start, header.position), kept)
+            await copy.prolong(runs_between(self._term, after, until))
             lists = copy.lists.catch_up(after, until, pushes) if copy.lists else set()
             for rows in self._index.between(after, until):
                 self._to_fetch.add([row for row in scope.rows(rows) if row[:2] not in lists])

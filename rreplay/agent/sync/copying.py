@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Container, Iterable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from operator import itemgetter
@@ -114,22 +114,32 @@ class Copy:
         self.own_seq = max(self.own_seq, self._term.merger.applied.get(self._term.tail.origin, 0))
         return self.own_seq
 
-    async def prolong(
-        self, runs: Iterable[Run | None], only: Container[bytes] | None = None, runs_sets: bool = False
-    ) -> None:
+    async def prolong(self, runs: Iterable[Run | None], only: Container[bytes] | None = None) -> None:
         """For writes that count as applied, though the copy here lacks them until it is fetched again.
 
         If it expired meanwhile, the notice would claim to have seen them, and so end the key at every site.
-        `runs_sets` spares a client from replacing a value that it was never shown.
         """
+        await self._run_some(
+            runs, lambda _, run: install.prolonging(c for c in run if not only or c[1] in only)
+        )
+
+    async def run_sets(self, runs: Iterable[Run | None]) -> None:
+        """Likewise, or a client could replace a value that it was never shown, and no log would tell."""
+
+        def sets(db: int, commands: list[Command]) -> list[Command]:
+            own = self.mine.find(db, [command[1] for command in commands])
+            return [command for command in commands if command[0].lower() == b"set" and command[1] not in own]
+
+        await self._run_some(runs, sets)
+
+    async def _run_some(
+        self, runs: Iterable[Run | None], choose: Callable[[int, list[Command]], list[Command]]
+    ) -> None:
         batch, size = Batch(), 0
         for db, commands in filter(None, runs):
-            rows = [(c[1], c) for c in commands if only is None or c[1] in only]
-            commands = [command for _, command in self.source.scope.select(db, rows)]
-            sets = [command for command in commands if command[0].lower() == b"set"] if runs_sets else []
-            own = self.mine.find(db, [command[1] for command in sets])
-            if some := [*(c for c in sets if c[1] not in own), *install.prolonging(commands)]:
-                batch.frames.extend_run(db, some)
+            in_scope = self.source.scope.select(db, [(command[1], command) for command in commands])
+            if chosen := choose(db, [command for _, command in in_scope]):
+                batch.frames.extend_run(db, chosen)
             if (size := size + len(commands)) > BATCH_COMMANDS:
                 await self._submit(batch)
                 batch, size = Batch(), 0
@@ -200,7 +210,7 @@ class Copy:
         self._progress.keys_copied += len(merged)
         return merged
 
-    def _replacing(self, db: int, keys: Iterable[bytes]) -> None:
+    def _replacing(self, db: int, keys: Collection[bytes]) -> None:
         if self.lists:
             self.lists.replaced(db, keys)
 

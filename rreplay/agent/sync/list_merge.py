@@ -55,6 +55,7 @@ class ListMerge:
         self._own = OwnLists(source.header.position.get(term.tail.origin, 0), taken)
         self._disputed = set(self._in_scope(source.header.disputed))
         self._arrived: set[Key] = set()  # of the disputed
+        self._absent = set(self._disputed)  # at the donor, so that the copy here lacks nothing either
         self._own.spoiled.update(source.header.unsettled)
 
     def _hear(self) -> None:
@@ -66,10 +67,11 @@ class ListMerge:
             else:
                 self._own.give_up()
 
-    def replaced(self, db: int, keys: Iterable[bytes]) -> None:
+    def replaced(self, db: int, keys: Collection[bytes]) -> None:
         """What clients pushed to these keys so far is not here any more."""
         self._hear()
         lists = self._own.lists
+        self._absent.difference_update((db, key) for key in (keys if self._absent else ()))
         if spoiled := [(db, key) for key in (keys if lists else ()) if (db, key) in lists]:
             self._own.spoiled.update(spoiled)
             self._give_up_accounts()
@@ -175,7 +177,7 @@ class ListMerge:
         """The lists that a census now settles, and the disputed ones that must be fetched instead."""
         self._hear()
         own = self._own
-        keys = set() if own.given_up else (own.lists.keys() | self._arrived) - own.spoiled
+        keys = set() if own.given_up else (own.lists.keys() | self._arrived | self._absent) - own.spoiled
         keys = {
             (db, key)
             for db, key in keys

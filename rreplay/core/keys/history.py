@@ -150,7 +150,8 @@ class History:
     def is_list(self) -> bool:
         """Or, where only a skipped pop or an empty census is left of its writes, perhaps another queue."""
         content = self._census.command[2] if self._census else b""
-        is_queue = bool(self._census or self.strays) and (isinstance(content, list) or not content)
+        skipped = any(write.name == b"@astray" for write in self.strays.values())
+        is_queue = bool(self._census or skipped) and (isinstance(content, list) or not content)
         return self._family == "list" or (is_queue and not self._family)
 
     def is_unanswered(self, site: str) -> bool:
@@ -191,7 +192,7 @@ class History:
         if kind is Kind.SIGNAL:
             if write.name in (b"@want", b"@kept", b"@astray"):
                 self.needed_until = max(self.needed_until, write.timestamp)
-            if write.name == b"@astray":
+            if write.name in (b"@astray", b"@want"):  # a pop from a copy that is wrong takes another element
                 self.strays[write.origin] = write
             return
         if kind is Kind.CENSUS or kind is Kind.SNAPSHOT:
