@@ -12,7 +12,7 @@ _ABOVE_FIRST_ROUND = {
     "rings_kb": 256 * 1024,
     "other_files_kb": 128 * 1024,
 }
-_ABOVE_WARM = {"memory_mb": 16, "handles": 16, "rings_kb": 16 * 1024}
+_ABOVE_WARM = {"memory_mb": 16, "objects": 150_000, "handles": 16, "rings_kb": 16 * 1024}
 
 
 def growth(usage):

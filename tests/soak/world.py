@@ -111,7 +111,6 @@ class World:
             "memory_mb": max(agent.total_memory() for agent in agents) >> 20,
             "peak_memory_mb": max(agent.peak_memory() for agent in agents) >> 20,
             "objects": int.from_bytes(Path(self.survivor.env["SOAK_CLOCK"]).read_bytes()[8:], sys.byteorder),
-            "survivor_mb": self.survivor.total_memory() >> 20,
             "handles": max(len(os.listdir(f"/proc/{agent.pid}/fd")) for agent in agents),
             "rings_kb": max(directory_size(agent.data_dir / "rings") for agent in agents) >> 10,
             "other_files_kb": max(directory_size(agent.data_dir, ".ring") for agent in agents) >> 10,

@@ -1,6 +1,7 @@
 """What each process of an agent runs: its rings, its links and the workers of its shards."""
 
 import asyncio
+import ctypes
 import gc
 import signal
 from collections import ChainMap
@@ -31,6 +32,7 @@ from rreplay.link import Mesh
 
 _TICK_S = 1.0
 _COLLECT_S = 3.0
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)  # glibc keeps what a burst has freed until told
 
 
 class Process:
@@ -115,6 +117,7 @@ class Process:
             if (present := ([*map(id, self.terms.values())], self.context.mesh.topology)) != collected:
                 collected = present
                 gc.collect()
+                _trim_heap(0)
 
     async def _keep_house(self) -> None:
         context = self.context

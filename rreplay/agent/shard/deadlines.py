@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from rreplay.backlog import Backlog
 from rreplay.core.effects import EFFECTS, SWEEPS, Kind, deadline_of
-from rreplay.core.frames import Command, Frame, Origin, Position, runs_of
+from rreplay.core.frames import Command, Frame, Origin, Position, runs_of, site_of
 from rreplay.core.seals import Verdict
 from rreplay.core.slots import slot_of
 from rreplay.core.tailing.stretches import Stretch
@@ -90,6 +90,8 @@ async def _not_due(
                 if deadline is not None and (key in parked or (frame.origin, key) not in found):
                     found.add((frame.origin, key))
                     (due if deadline <= stretch.time_ms else known).add(key)
+                    if site_of(frame.origin) == site_of(stretch.seal.origin):
+                        parked.discard(key)  # that write came here with the key
     return known - due, work
 
 

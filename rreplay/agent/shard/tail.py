@@ -225,11 +225,11 @@ class Tail:
                 self._heard.discard(stretch.seal.nonce)  # a second try would wait for a mark that is spent
                 verdicts = await self.judge.verdicts(stretch, heard)
             self._unreviewed = stretch, verdicts
-            if not stretch.recorded:
-                so_far = [s for s in self.capture.stretches if s.end_offset <= stretch.end_offset]
-                verdicts = await self._deadlines.review(so_far, verdicts)
             if self.review and not stretch.recorded:
                 verdicts = await self.review(self, stretch, verdicts)
+            if not stretch.recorded:  # last, since the rings would be searched in vain for migrated keys
+                so_far = [s for s in self.capture.stretches if s.end_offset <= stretch.end_offset]
+                verdicts = await self._deadlines.review(so_far, verdicts)
             self._unreviewed = None
             stretch.verdicts = stretch.verdicts if stretch.recorded else verdicts
         self.ship()
