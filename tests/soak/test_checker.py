@@ -139,7 +139,7 @@ def test_only_its_own_redis_or_the_machine_may_hold_a_client_up(error, outages, 
     ],
 )
 def test_a_figure_may_rise_only_while_the_rings_fill(memory, old_origins, flat):
-    rest = dict.fromkeys(["peak_memory_mb", "handles", "rings_kb", "other_files_kb"], 1)
+    rest = dict.fromkeys(["peak_memory_mb", "objects", "handles", "rings_kb", "other_files_kb"], 1)
     usage = [
         rest | {"seconds": 40 + 130 * at, "memory_mb": mb, "old_origins": old_origins}
         for at, mb in enumerate(memory)
