@@ -19,6 +19,7 @@ from rreplay.agent.sync.changes import Changes
 from rreplay.agent.sync.copying import Copy, touched
 from rreplay.agent.sync.donors import (
     await_frames,
+    await_readable,
     covered_by,
     gaps,
     has_reached,
@@ -181,7 +182,7 @@ class Attempt:
         refill.update(self._term.tail.facts)
         if not (refill.accounted and merges_lists(self._term)):
             return None
-        await await_frames(self._context.backlog, refill.copied_from, reached)
+        await await_readable(self._context.backlog, refill.copied_from, reached)
         return refill.copied_from
 
     async def _copy_all(self, copies: list[Copy], intact: bool) -> None:
@@ -276,7 +277,7 @@ class Attempt:
                 for o, seq in final.items()
                 if seq > after[o] and not is_sibling(o, copy.source.report.origin)
             }
-            await await_frames(self._context.backlog, after, until)
+            await await_readable(self._context.backlog, after, until)
             if self.kind == REFILL:
                 await copy.run_sets(runs_between(self._term, after, until))
                 # The copy of these is this shard's own, which lacks what the donor has had for them since.

@@ -15,6 +15,7 @@ from rreplay.core.sites.holdings import furthest
 from rreplay.link import Mesh
 from rreplay.link.calls import CallError
 from rreplay.repair import standing
+from rreplay.repair.pace import Pace
 from rreplay.repair.scope import Scope
 
 _FRAMES_WAIT_S = 10.0
@@ -91,6 +92,20 @@ def covered_by(sources: list[Source], reach: bool = False) -> Position:
 def has_reached(source: Source, position: Position) -> bool:
     others = {origin: seq for origin, seq in position.items() if not is_sibling(origin, source.report.origin)}
     return covers(source.header.position, others)
+
+
+async def await_readable(backlog: Backlog, after: Position, until: Position) -> None:
+    """Also until other agents have replaced the damaged ones, which only reading them shows."""
+    await await_frames(backlog, after, until)
+    pace, waited_s = Pace(), 0.0
+    for origin, last in until.items():
+        for seq in range(
+            max(after.get(origin, 0) + 1, backlog.first(origin)), min(last, backlog.last(origin)) + 1
+        ):
+            while seq >= backlog.first(origin) and not backlog.get(origin, seq) and waited_s < _FRAMES_WAIT_S:
+                await asyncio.sleep(POLL_S)
+                waited_s += POLL_S
+            await pace.rest()
 
 
 async def await_frames(backlog: Backlog, after: Position, until: Position) -> None:
