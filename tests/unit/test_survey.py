@@ -1,8 +1,11 @@
 import asyncio
 from unittest.mock import AsyncMock, Mock
 
+import pytest
+
 from rreplay.agent.service import roster
 from rreplay.agent.shard import survey
+from rreplay.agent.shard.resharding import Resharding
 from rreplay.agent.shard.tail import Tail
 from rreplay.core.frames import ALL_SLOTS
 from rreplay.store.topology import Layout
@@ -26,3 +29,14 @@ def test_no_survey_is_complete_while_a_master_that_this_agent_has_never_met_is_d
     ]
     found = asyncio.run(roster.Lookout(Mock())._roster(0, seats))
     assert found.answering > found.shards == {"up"}
+
+
+def test_a_tail_whose_stream_has_broken_stops_waiting_for_answers():
+    tail = Mock(orphaned=False, replica=Mock(error=OSError("disk full")))
+    with pytest.raises(OSError, match="disk full"):
+        asyncio.run(survey.Survey(Mock()).ask(survey.Question("a"), tail))
+
+
+def test_a_cycle_is_found_though_a_shard_answers_from_two_agents():
+    answers = [Mock(shard="b", waits_for={"a"}), Mock(shard="b", waits_for=set())]
+    assert Resharding(Mock(), "a", Mock())._must_go_first({"b"}, answers)

@@ -127,7 +127,7 @@ class Resharding:
                     return answers
                 if not adopting:
                     survey.waits_for[self._shard] = blockers
-                    stuck = stuck + 1 if self._must_go_first(blockers, answers) else 0
+                    stuck += self._must_go_first(blockers, answers)
                     if stuck > _STUCK_TURNS:
                         survey.note_early(self._shard, tail, slots)
                         out_of_turn.note(self._context, tail.facts, slots)
@@ -140,8 +140,9 @@ class Resharding:
 
     def _must_go_first(self, blockers: set[str], answers: list[Answer]) -> bool:
         """Slots that moved both ways within one stretch leave shards waiting for each other."""
-        waits, reached = {answer.shard: answer.waits_for for answer in answers}, set(blockers)
-        while more := set[str]().union(*(waits.get(shard, ()) for shard in reached)) - reached:
+        reached = set(blockers)
+        # A shard answers twice while two agents contend for its lease.
+        while more := set[str]().union(*(a.waits_for for a in answers if a.shard in reached)) - reached:
             reached |= more
         return self._shard == min(reached)
 

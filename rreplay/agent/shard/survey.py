@@ -89,6 +89,8 @@ class Survey:
         """Waits until every shard has answered, and keeps the asker's lease meanwhile."""
         question = replace(question, replaced=bool(tail.successor))
         while True:
+            if not tail.orphaned and (error := tail.replica.error or tail.shard.connection.error):
+                raise error  # it could answer no other shard, and two such would wait for each other
             replies: list[Answer | None] = []
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ROUND_S), asyncio.TaskGroup() as tasks:
