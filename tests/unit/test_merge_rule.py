@@ -85,3 +85,31 @@ def test_a_replay_sets_a_stray_counters_deadline_once_there_is_a_key():
     history.add(write(4000, "b/0/1", 1, {"a/0/1": 1}, b"@expired", b"4"))
     step = next_step(history, Moment("a/0", 5, {}, history.floor))
     assert [command[0] for command in step.commands[1:]] == [b"del", b"incr", b"@expire"]
+
+
+def counter_whose_deadline_came_as_it_expired(*between):
+    """Site a gives a stray counter a deadline and counts on, while b's copy of it expires."""
+    history = History(0, b"key", Floor(0, {}))
+    history.load(
+        [
+            write(1000, "a/0/1", 1, {}, b"incr"),
+            write(2000, "a/0/1", 2, {}, b"@expire", b"900", b"doom"),
+            write(3000, "a/0/1", 3, {}, b"incr"),
+            write(4000, "b/0/1", 1, {"a/0/1": 1}, b"@expired", b"4"),
+            *between,
+        ]
+    )
+    return history
+
+
+def test_a_stray_counters_deadline_that_found_no_key_runs_again_after_the_next_increment():
+    history = counter_whose_deadline_came_as_it_expired()
+    history.expiry.found_no_key = True
+    step = next_step(history, Moment("b/0", 5, {}, history.floor))
+    assert [command[0] for command in step.commands[1:]] == [b"del", b"incr", b"@expire"]
+
+
+def test_a_stray_counter_gets_another_deadline_if_a_snapshot_of_no_key_ended_the_first():
+    empty = write(5000, "b/0/1", 2, {"a/0/1": 2}, b"@snap", b"", b"-2")
+    history = counter_whose_deadline_came_as_it_expired(empty)
+    assert next_step(history, Moment("a/0", 5, {}, history.floor)).note[0] == b"@doom"

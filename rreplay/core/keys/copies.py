@@ -78,6 +78,9 @@ def doom(history: History, moment: Moment) -> Command | None:
     """A client that counted on from a count that has ended did not see 1, so it will set no deadline."""
     ordered = sorted(history.writes, key=by_order)
     now = living(ordered)
+    # A deadline that found no key at another site is lost in that site's snapshot of none.
+    if empty := next((w for w in reversed(ordered) if w.kind is Kind.SNAPSHOT and not w.command[2]), None):
+        now = now._replace(writes=[write for write in now.writes if not empty.covers(write)])
     counted = [write for write in now.writes if write.name in COUNTING and moment.is_own(write)]
     if (
         all(notice.name == b"@emptied" for notice in now.ended)

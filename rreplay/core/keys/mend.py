@@ -31,6 +31,8 @@ def next_step(history: History, moment: Moment) -> Step:
         right = canonical(history.writes)
     if _holds(history, right, moment):
         return WAITING
+    if history.expiry.found_no_key and right.start and _is_counted_after_doom(right.rest):
+        history.displaced, history.expiry.found_no_key = True, False
     lacking = history.lacking or history.displaced
     step = _compare(history, right, moment)
     if step.writes and (history.has_notices or any(map(is_deadline, step.writes))):
@@ -160,6 +162,10 @@ def _compare(history: History, right: Canonical, moment: Moment) -> Step:
         history.queue.astray = history.queue.owes_census = False
         history.queue.owed = []
     return step
+
+
+def _is_counted_after_doom(writes: list[Write]) -> bool:
+    return any(is_doom(write.command) for write in writes) and not all(map(is_deadline, writes))
 
 
 def _has_failed(history: History, snapshot: Write) -> bool:

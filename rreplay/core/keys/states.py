@@ -12,6 +12,7 @@ class ExpiryState:
     held: list[Write] = field(default_factory=list)  # made on a copy that has expired here
     held_until_ms: int = 0
     doomed: Write | None = None  # the increment for which the agent set a deadline
+    found_no_key: bool = False  # a remote deadline ran before the increment that it is for
     # For a client's renewal or increment, a list that starts with what had run, and how far.
     ran_before: dict[Order, tuple[list[Write], int]] = field(default_factory=dict)
     found: bytes = b""  # the deadline, as the script last found it

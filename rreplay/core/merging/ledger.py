@@ -364,6 +364,8 @@ class Ledger:
                 refused = next((w for w in reversed(history.in_flight) if w.name == name), write)
                 if not _EXPIRED_HERE.search(error):
                     self.conflicts.append(Conflict(history.db, history.key, "refused", refused, None, error))
+            elif name == b"@expire":
+                history.expiry.found_no_key = True
             elif name in FALLIBLE and b"WRONGTYPE" not in error:  # a clash of types is logged as one
                 history.miscounts.append(write)
         elif write.kind not in (Kind.SIGNAL, Kind.CENSUS):
