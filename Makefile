@@ -9,7 +9,7 @@ demo: server
 
 test: lint server
 	@sh scripts/ensure-prometheus.sh "$(CURDIR)/.venv"
-	"$(BIN)/pytest" -n 4 $(ARGS)
+	"$(BIN)/pytest" -n 3 $(ARGS)
 
 lint: .venv/installed
 	"$(BIN)/ruff" check
