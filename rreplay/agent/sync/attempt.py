@@ -302,7 +302,7 @@ class Attempt:
         """The merge rule never saw these beside the donor's writes, so one site's copy settles them."""
         heard = self._hears_us(copy.source.report.site)
         settled: set[Key] = set()
-        if heard and self.kind in (NEW, REFILL):  # the donor may die before it ships them
+        if heard and self.kind in (NEW, REFILL, RESUME):  # the donor may die before it ships them
             self._to_fetch.add(copy.source.scope.rows([(*key, 0, 0) for key in copy.source.header.unsettled]))
         if copy.lists:
             settled, wrong = await copy.lists.finish(copy.mine, [copy.raced, self._to_fetch])
