@@ -84,8 +84,7 @@ class Attempt:
         await term.submit()
         self._start = dict(term.merger.applied)
         progress.step, progress.donors = "waiting for images", sorted({r.site for r, _ in plan.donors})
-        wanted = furthest([self._start, self._context.backlog.renamed(self._refill.copied_to)])
-        sources = await open_sources(self._context, term, plan, wanted, self._now_ms, self.stack)
+        sources = await open_sources(self._context, term, plan, self._had(), self._now_ms, self.stack)
         copies = [Copy(self._context, term, source, self._table, progress, self._large) for source in sources]
         progress.total_bytes = sum(copy.source.header.size for copy in copies)
         progress.step, progress.started = "comparing", time.monotonic()
@@ -114,6 +113,10 @@ class Attempt:
         elif self.kind == GAP:
             log.error("no site has applied the frames that shard %s lacks; going on without them", own)
             await self._jump(self._term.merger.applied | gaps(backlog, self._term))
+
+    def _had(self) -> Position:
+        """How far anything here may go, whether it was applied or copied."""
+        return furthest([self._start, self._context.backlog.renamed(self._refill.copied_to)])
 
     def _hears_us(self, site: str) -> bool:
         return sends_to(self._context.mesh, self._context.config.site, site)
@@ -172,7 +175,7 @@ class Attempt:
         if refill.copied_from is not None:
             positions.append(renamed(refill.copied_from))
             # A list could have pushes that an image lacks, and would get them again from the frames.
-            ahead = furthest([renamed(refill.copied_to), self._start])
+            ahead = self._had()
             ahead.pop(origin, None)
             refill.accounted &= all(has_reached(source, ahead) for source in sources)
         elif refill.began_empty.get(origin, 0) is None:

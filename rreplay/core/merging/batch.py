@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from rreplay import rdb
-from rreplay.core.effects import OWN_PREFIX, Named, names_of
+from rreplay.core.effects import NEED_HISTORY, OWN_PREFIX, Named, names_of
 from rreplay.core.frames import Command, Frame, Position, Run, site_of
 from rreplay.core.merging.coalesce import coalesce_runs
 from rreplay.core.packed import Packed
@@ -17,9 +17,7 @@ from rreplay.rdb.older import older_stream
 
 _MOST_ARGUMENTS = 7000  # as in the apply script
 _EXPANDED = frozenset({b"@restore", b"@snap", b"@function"})
-_NOT_RUN = frozenset(
-    {b"@want", b"@kept", b"@failed", b"@astray", b"@census", b"@fetch", b"@pull", b"@filled"}
-)
+_NOT_RUN = NEED_HISTORY | {b"@filled"}
 _NOT_WRITES = _NOT_RUN | {b"@check", b"@drift"}
 
 
